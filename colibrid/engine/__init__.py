@@ -1,0 +1,1 @@
+"""From token ids to tokens: scheduler, forward pass, KV store, sampling and text."""

@@ -1,0 +1,98 @@
+"""A snapshot of the engine, for status lines, metrics and displays. Sizes are bytes and times are seconds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibrid.engine.request import Profile
+
+ON_DISK, CACHED, PINNED = 0, 1, 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriveStatus:
+    name: str  # primary, mirror1, ...
+    path: str
+    shards: int
+    bytes_read: int
+    reads: int
+    failures: int
+    bytes_per_s: float  # measured while busy
+    queued: int
+    in_flight: int
+    benched: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestStatus:
+    number: int
+    state: Literal["queued", "prefill", "decode", "paused"]
+    prompt_tokens: int
+    prefilled: int
+    emitted: int
+    max_tokens: int
+    elapsed_s: float
+    eta_s: float | None  # to the first token, or to max_tokens once decoding
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryStatus:
+    budget: int
+    fixed: int  # interpreter, tokenizer, dense weights and kernel scratch
+    experts: int
+    kv: int
+    prefill: int
+    rss: int
+
+
+@dataclass(kw_only=True)
+class Totals:
+    """Since start. Token counts and times grow while requests run."""
+
+    profile: Profile
+    finished: int = 0
+    failed: int = 0  # cancelled ones too
+    prompt_tokens: int = 0  # cached ones too
+    cached_tokens: int = 0
+    emitted: int = 0
+    decoded: int = 0  # tokens that took a decode step
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.decoded / self.decode_s if self.decode_s else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    model: str
+    family: str
+    isa: str
+    threads: int
+    ctx: int
+    kv_slots: int
+    max_queue: int
+    uptime_s: float
+    moe_layers: int
+    experts_per_layer: int
+    cap: float
+    resident: int  # pinned ones too
+    pinned: int
+    prefetched_bytes: int
+    wasted_bytes: int  # prefetched and never used
+    memory: MemoryStatus
+    totals: Totals
+    drives: tuple[DriveStatus, ...]
+    requests: tuple[RequestStatus, ...]
+
+
+@dataclass(frozen=True)
+class ExpertMap:
+    """Each array is [MoE layers, experts]."""
+
+    tiers: NDArray[np.uint8]  # ON_DISK, CACHED or PINNED
+    usage: NDArray[np.int64]  # router selections, history included; old ones fade
+    routed: NDArray[np.int64]  # selections since start; it only grows, so a difference shows what was just used

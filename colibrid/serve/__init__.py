@@ -1,0 +1,1 @@
+"""The ways in: line protocol, socket, stdio and HTTP."""

@@ -1,0 +1,55 @@
+"""Where a model's bytes lie on disk. The read pipeline knows a model only through these records."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from colibrid.extensions.formats import Encoding
+
+SECTOR = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    name: str
+    folder: Path  # of the primary copy
+    size: int
+    header_size: int  # the 8-byte length and the JSON after it
+    header_sum: int  # xxh3-64 of those bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """A run of bytes in a shard. One with sums starts on a SECTOR boundary, and so do its blocks."""
+
+    shard: str
+    offset: int
+    length: int
+    block: int = 0
+    sums: bytes = b""  # a little-endian xxh3-64 per block, the last of which may be short
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One dense tensor or one expert. In memory its matrices lie back to back, as `encodings` describes."""
+
+    extents: tuple[Extent, ...]
+    encodings: tuple[Encoding, ...]
+    # Writes that layout from the bytes of each extent, on any thread.
+    # None: the record is one extent, on a SECTOR boundary, that already has the layout.
+    convert: Callable[[Sequence[memoryview], memoryview], None] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(encoding.nbytes for encoding in self.encodings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Catalog:
+    folder: Path  # holds the config, the tokenizer and the template
+    name: str  # what clients call the model
+    identity: str  # differs between models whose weights differ
+    exact: bool  # packed at 16 bits, so the KV is float32
+    shards: Mapping[str, Shard]
+    dense: Mapping[str, Record]  # by TensorSpec.name
+    experts: Sequence[Sequence[Record]]  # [bank][expert]: gate, up and down

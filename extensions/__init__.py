@@ -1,0 +1,1 @@
+"""Native kernels. Cython checks shapes; the C files in `c/` do the arithmetic."""
