@@ -1,0 +1,3 @@
+from colibrid.cli.main import main
+
+main()
