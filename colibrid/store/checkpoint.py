@@ -1,0 +1,211 @@
+"""Reads a Hugging Face checkpoint, a run of rows at a time."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from colibrid.errors import FormatError, StorageError, UnsupportedError
+from colibrid.extensions.formats import Format
+from colibrid.families.tensors import Source
+from colibrid.store.files import is_plain_name, read_capped, storage_errors
+from colibrid.store.floats import FLOAT_FORMATS, Floats, encode_into, runs, widen
+from colibrid.store.headers import DTYPE_BITS, Header, Tensor, read_header
+from colibrid.store.layout import Matrix
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+MAX_JSON_BYTES = 256 << 20
+FP8 = "F8_E4M3"
+SCALE_SUFFIXES = ("_scale_inv", "_scale")  # despite the first one's name, both multiply
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class _WeightScheme(msgspec.Struct):
+    type: str = "int"
+    num_bits: int = 8
+    block_structure: tuple[int, int] | None = None
+
+
+class _Group(msgspec.Struct):
+    weights: _WeightScheme | None = None
+
+
+class _Quantization(msgspec.Struct):
+    quant_method: str = "unnamed"
+    weight_block_size: tuple[int, int] | None = None
+    config_groups: dict[str, _Group] = {}
+    transform_config: dict[str, Any] | None = None
+
+
+class _Config(msgspec.Struct):
+    quantization_config: _Quantization | None = None
+
+
+class Checkpoint:
+    """Knows from the index where each tensor is. A shard must be attached before its tensors are read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._block = _fp8_block(folder / "config.json")
+        self._index = _read_index(folder / INDEX) if (folder / INDEX).exists() else None
+        self._headers: dict[str, Header] = {}
+
+    def shards_of(self, sources: Iterable[Source]) -> set[str]:
+        if self._index is None:
+            return {SINGLE_FILE}
+        shards = set()
+        for source in sources:
+            if source.name not in self._index:
+                raise FormatError(f"{self._folder / INDEX}: lists no tensor {source.name}")
+            names = (source.name + suffix for suffix in ("", *SCALE_SUFFIXES))
+            shards.update(self._index[name] for name in names if name in self._index)
+        return shards
+
+    def attach(self, shard: str, path: Path) -> None:
+        self._headers[shard] = read_header(path)
+
+    def detach(self, shard: str) -> None:
+        del self._headers[shard]
+
+    def source_format(self, sources: Sequence[Source]) -> Format:
+        """Also checks the tensors, so that a bad one is found before anything is written."""
+        formats = {FLOAT_FORMATS.get(self._weight(source).dtype, Format.BF16) for source in sources}
+        return formats.pop() if len(formats) == 1 else Format.F32
+
+    def encode(self, matrix: Matrix) -> Iterator[memoryview]:
+        source = matrix.source
+        whole = None
+        if matrix.rearrange:
+            whole = matrix.rearrange(self.read_rows(source, 0, prod(source.shape[:-1])).reshape(source.shape))
+        for first, run in runs(matrix.encoding):
+            if whole is None:
+                values = self.read_rows(source, source.first_row + first, run.rows)
+            else:
+                values = whole[first : first + run.rows]
+            out = memoryview(bytearray(run.nbytes))
+            encode_into(run, values, out)
+            yield out
+
+    def read_rows(self, source: Source, first: int, count: int) -> Floats:
+        tensor, cols = self._weight(source), source.shape[-1]
+        data = self._read(tensor, first * cols, count * cols)
+        if tensor.dtype == FP8:
+            values = _fp8_values().take(np.frombuffer(data, np.uint8)).reshape(count, cols)
+            values *= self._scales(source, first, count)
+        else:
+            values = widen(data, tensor.dtype).reshape(count, cols)
+        if not np.isfinite(values).all():
+            raise FormatError(f"{self._path(tensor)}: tensor {source.name} holds NaN or infinity")
+        return values
+
+    def _weight(self, source: Source) -> Tensor:
+        tensor = self._find(source.name)
+        if tensor is None:
+            shard = self._headers[self._index[source.name] if self._index else SINGLE_FILE].shard
+            raise FormatError(f"{shard.folder / shard.name}: has no tensor {source.name}")
+        if tensor.dtype not in FLOAT_FORMATS and tensor.dtype != FP8:
+            raise UnsupportedError(f"{self._path(tensor)}: tensor {source.name} has the dtype {tensor.dtype}")
+        if tensor.shape != source.shape:
+            raise FormatError(
+                f"{self._path(tensor)}: tensor {source.name} has the shape {list(tensor.shape)}, "
+                f"and config.json implies {list(source.shape)}"
+            )
+        if tensor.dtype == FP8:
+            self._scale_grid(source, tensor)
+        return tensor
+
+    def _scale_grid(self, source: Source, weight: Tensor) -> tuple[Tensor, int, int]:
+        """The scales of an FP8 tensor, and the rows and columns that each one covers."""
+        scale = next(filter(None, (self._find(source.name + suffix) for suffix in SCALE_SUFFIXES)), None)
+        if scale is None or len(source.shape) < 2:
+            raise FormatError(f"{self._path(weight)}: FP8 tensor {source.name} has no scales")
+        if scale.dtype not in FLOAT_FORMATS:
+            raise UnsupportedError(f"{self._path(scale)}: the scales of {source.name} have the dtype {scale.dtype}")
+        *stack, rows, cols = source.shape
+        if self._block and scale.shape == (*stack, -(-rows // self._block[0]), -(-cols // self._block[1])):
+            return scale, *self._block
+        if scale.shape in ((*stack, rows), (*stack, rows, 1)):
+            return scale, 1, cols
+        if prod(scale.shape) == prod(stack):
+            return scale, rows, cols
+        raise FormatError(
+            f"{self._path(scale)}: scales of the shape {list(scale.shape)} fit neither the rows "
+            f"nor the blocks of {source.name}"
+        )
+
+    def _scales(self, source: Source, first: int, count: int) -> Floats:
+        """One scale for each value of these rows. Each matrix of a stack starts its own blocks."""
+        scale, block_rows, block_cols = self._scale_grid(source, self._weight(source))
+        rows, cols = source.shape[-2:]
+        matrix, row = np.divmod(np.arange(first, first + count), rows)
+        grid_rows, grid_cols = matrix * -(-rows // block_rows) + row // block_rows, -(-cols // block_cols)
+        low, high = int(grid_rows[0]), int(grid_rows[-1]) + 1
+        grid = widen(self._read(scale, low * grid_cols, (high - low) * grid_cols), scale.dtype).reshape(-1, grid_cols)
+        return grid.repeat(block_cols, axis=1)[grid_rows - low, :cols]
+
+    def _find(self, name: str) -> Tensor | None:
+        shard = SINGLE_FILE if self._index is None else self._index.get(name)
+        return self._headers[shard].tensors.get(name) if shard else None
+
+    def _path(self, tensor: Tensor) -> Path:
+        return self._headers[tensor.shard].shard.folder / tensor.shard
+
+    def _read(self, tensor: Tensor, first: int, count: int) -> bytes:
+        path, width = self._path(tensor), DTYPE_BITS[tensor.dtype] // 8
+        with storage_errors(path), path.open("rb", buffering=0) as file:
+            data = os.pread(file.fileno(), count * width, tensor.offset + first * width)
+        if len(data) != count * width:
+            raise StorageError(f"{path}: truncated while it was being read")
+        return data
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    try:
+        weight_map = msgspec.json.decode(read_capped(path, MAX_JSON_BYTES), type=_Index).weight_map
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path}: damaged: {error}") from error
+    for shard in set(weight_map.values()):
+        if not is_plain_name(shard):
+            raise FormatError(f"{path}: {shard!r} is not the name of a safetensors file beside it")
+    return weight_map
+
+
+def _fp8_block(config: Path) -> tuple[int, int] | None:
+    """The block of an FP8 checkpoint that has one. Refuses every other kind of quantisation."""
+    try:
+        quantization = msgspec.json.decode(read_capped(config, MAX_JSON_BYTES), type=_Config).quantization_config
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{config}: {error}") from error
+    if quantization is None:
+        return None
+    method, block = quantization.quant_method, quantization.weight_block_size
+    supported = method == "fp8"
+    if method == "compressed-tensors":
+        schemes = [group.weights for group in quantization.config_groups.values() if group.weights]
+        kinds = sorted({f"{scheme.type}{scheme.num_bits}" for scheme in schemes})
+        kinds += ["transforms"] if quantization.transform_config else []
+        method, supported = f"{method} ({', '.join(kinds)})", kinds == ["float8"]
+        block = next((scheme.block_structure for scheme in schemes if scheme.block_structure), None)
+    if not supported:
+        raise UnsupportedError(
+            f"{config}: weights quantised with {method!r} cannot be packed; use a bf16, f16, f32 or FP8 release"
+        )
+    if block and not all(0 < side <= 2**16 for side in block):
+        raise FormatError(f"{config}: {list(block)} is not a block size")
+    return block
+
+
+@cache
+def _fp8_values() -> Floats:
+    from ml_dtypes import float8_e4m3fn
+
+    return np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)

@@ -1,0 +1,37 @@
+"""Which format each matrix gets at a given number of bits."""
+
+from colibrid.errors import SettingError
+from colibrid.extensions.formats import Encoding, Format
+from colibrid.families.tensors import ExpertBank, TensorSpec
+
+BITS = (16, 8, 4)
+
+
+def resolve_dense_bits(bits: int, dense_bits: int | None) -> int:
+    """Dense weights serve every token, so by default they stay at 8 bits under 4-bit experts."""
+    for flag, value in (("--bits", bits), ("--dense-bits", dense_bits)):
+        if value is not None and value not in BITS:
+            raise SettingError(f"{flag} must be 16, 8 or 4, not {value}")
+    return dense_bits or max(bits, 8)
+
+
+def dense_encoding(
+    spec: TensorSpec, bits: int, dense_bits: int | None, source_format: Format = Format.BF16
+) -> Encoding:
+    dense_bits = resolve_dense_bits(bits, dense_bits)
+    formats = {
+        "vector": Format.F32,
+        "exact": source_format,
+        "table": _format(max(dense_bits, 8), source_format),
+        "dense": _format(dense_bits, source_format),
+    }
+    return Encoding(formats[spec.role], spec.rows, spec.cols)
+
+
+def expert_encodings(bank: ExpertBank, bits: int, source_format: Format = Format.BF16) -> tuple[Encoding, ...]:
+    resolve_dense_bits(bits, None)
+    return tuple(Encoding(_format(bits, source_format), rows, cols) for rows, cols in bank.shapes)
+
+
+def _format(bits: int, source_format: Format) -> Format:
+    return {16: source_format, 8: Format.Q8, 4: Format.Q4}[bits]

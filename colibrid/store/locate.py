@@ -1,0 +1,58 @@
+"""From what the user calls a model to its blueprint and its catalog."""
+
+from pathlib import Path
+
+from colibrid.errors import FormatError, StorageError
+from colibrid.families.registry import Blueprint, describe
+from colibrid.options import Options
+from colibrid.store.catalog import Catalog
+from colibrid.store.container import is_container, open_container, scan_headers
+from colibrid.store.draft import WORK_FOLDER, Progress
+from colibrid.store.files import storage_errors
+from colibrid.store.library import stored_folder
+from colibrid.store.manifest import MANIFEST, is_packed, read_manifest
+from colibrid.store.origin import FolderOrigin, local_folder
+from colibrid.store.pack import pack
+from colibrid.store.packed import open_packed
+from colibrid.store.shard_writer import DIGEST_KEY
+
+
+def open_model(
+    model: str | Path, options: Options, progress: Progress | None = None, *, may_pack: bool = True
+) -> tuple[Blueprint, Catalog]:
+    """Opens a packed folder or a container in place. A checkpoint folder or a hub id is packed first, once."""
+    with storage_errors(Path(model)):
+        folder = local_folder(model)
+        if folder is None:
+            packed = stored_folder(options.state_dir, str(model))
+            ready = is_packed(packed)
+        elif is_packed(folder):
+            packed, ready = folder, True
+        elif (folder / WORK_FOLDER).exists():
+            raise FormatError(f"{folder}: an unfinished pack; run the same `colibrid pack` again to finish it")
+        else:
+            headers = scan_headers((folder, *options.shard_dirs))
+            if any(DIGEST_KEY in header.metadata for header in headers):
+                raise StorageError(f"{folder / MANIFEST}: is missing, and the packed shards beside it need it")
+            if is_container(headers):
+                blueprint = describe(folder / "config.json")
+                return blueprint, open_container(folder, blueprint, headers)
+            packed = stored_folder(options.state_dir, folder)
+            ready = is_packed(packed) and read_manifest(packed).recipe.revision == FolderOrigin(folder).revision()
+
+    if not ready:
+        if not may_pack:
+            raise StorageError(f"{model}: is not packed yet in {options.state_dir}; run or serve it once")
+        pack(model, packed, replace=True, progress=progress)
+    blueprint = describe(packed / "config.json")
+    return blueprint, open_packed(packed, blueprint, options.shard_dirs)
+
+
+def find_config(model: str | Path, options: Options) -> Path:
+    """The model's config.json. Of a hub id that is not packed yet, only that file is downloaded."""
+    folder = local_folder(model) or stored_folder(options.state_dir, str(model))
+    if folder == Path(model) or is_packed(folder):
+        return folder / "config.json"
+    from colibrid.store.hub import download_config
+
+    return download_config(str(model))

@@ -1,0 +1,84 @@
+"""The manifest of a packed model. It is written last, so a folder that has one is finished."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import xxhash
+
+from colibrid.errors import FormatError, UnsupportedError
+from colibrid.store.files import publish, read_capped
+
+FORMAT_VERSION = 1
+MANIFEST = "colibrid.json"
+MAX_MANIFEST_BYTES = 256 << 20
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**50)]
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """Packs with equal recipes give equal bytes."""
+
+    source: str  # a hub id or an absolute path
+    revision: str  # the hub's commit, or a digest of the folder's file sizes and times
+    bits: Annotated[int, msgspec.Meta(ge=4, le=16)]
+    dense_bits: Annotated[int, msgspec.Meta(ge=4, le=16)]
+
+
+class MatrixEntry(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    format: str  # the name of a Format
+    rows: Size
+    cols: Size
+
+
+class RecordEntry(msgspec.Struct, frozen=True, gc=False):
+    offset: Size
+    length: Size
+    block: Size
+    matrices: tuple[MatrixEntry, ...]
+    sums: bytes
+
+
+class ShardEntry(msgspec.Struct, frozen=True, gc=False):
+    size: Size
+    header_size: Size
+    header_sum: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+    records: dict[str, RecordEntry]
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    family: str
+    recipe: Recipe
+    shards: dict[str, ShardEntry]
+
+
+class _Envelope(msgspec.Struct):
+    version: int
+    checksum: str = ""
+    model: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def is_packed(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    model = msgspec.json.encode(manifest)
+    envelope = _Envelope(FORMAT_VERSION, xxhash.xxh3_64_hexdigest(model), msgspec.Raw(model))
+    publish(folder / MANIFEST, msgspec.json.encode(envelope) + b"\n")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        envelope = msgspec.json.decode(read_capped(path, MAX_MANIFEST_BYTES), type=_Envelope)
+        if envelope.version != FORMAT_VERSION:
+            raise UnsupportedError(
+                f"{path}: format version {envelope.version}, and this colibrid reads version {FORMAT_VERSION}"
+            )
+        if xxhash.xxh3_64_hexdigest(bytes(envelope.model)) != envelope.checksum:
+            raise FormatError(f"{path}: damaged: its checksum does not match")
+        return msgspec.json.decode(envelope.model, type=Manifest)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path}: damaged: {error}") from error

@@ -1,0 +1,69 @@
+"""Where a checkpoint's files come from."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Protocol
+
+import xxhash
+
+from colibrid.errors import StorageError
+from colibrid.store.checkpoint import INDEX
+from colibrid.store.draft import COMPANIONS
+from colibrid.store.files import storage_errors
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+class Origin(Protocol):
+    source: str  # as a Recipe records it
+    name: str  # what clients call the model
+    folder: Path  # holds the config, the tokenizer and the index
+
+    def revision(self) -> str:
+        """Changes whenever a file does."""
+
+    def scratch_bytes(self, shards: Collection[str]) -> dict[str, int]:
+        """The sizes of those shards that `fetch` will put in its scratch folder."""
+
+    def fetch(self, shard: str, scratch: Path) -> Path:
+        """The shard's path on this machine."""
+
+
+class FolderOrigin:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.source = printable(str(folder.resolve()))
+        self.name = printable(folder.resolve().name)
+
+    def revision(self) -> str:
+        digest = xxhash.xxh3_128()
+        with storage_errors(self.folder):
+            for path in sorted(self.folder.iterdir()):
+                if (path.suffix == ".safetensors" or path.name in (INDEX, *COMPANIONS)) and path.exists():
+                    status = path.stat()
+                    digest.update(ascii((path.name, status.st_size, status.st_mtime_ns)).encode())
+        return digest.hexdigest()
+
+    def scratch_bytes(self, shards: Collection[str]) -> dict[str, int]:
+        return {}
+
+    def fetch(self, shard: str, scratch: Path) -> Path:
+        return self.folder / shard
+
+
+def local_folder(model: str | Path) -> Path | None:
+    """The folder that `model` names, or None for a hub id. A folder outranks a hub id of the same spelling."""
+    with storage_errors(Path(model)):
+        if model and Path(model).is_dir():
+            return Path(model)
+        if model and Path(model).exists():
+            raise StorageError(f"{model}: is a file, and a model is a folder or a hub id")
+    if HUB_ID.fullmatch(str(model)):
+        return None
+    raise StorageError(f"{model}: no such folder, and not a hub id (owner/name)")
+
+
+def printable(name: str) -> str:
+    """A file name may hold bytes that are not UTF-8, which JSON cannot carry."""
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,119 @@
+"""Turns a Hugging Face checkpoint into a packed model."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from colibrid.errors import StorageError, UnsupportedError
+from colibrid.families.registry import describe
+from colibrid.store.checkpoint import Checkpoint
+from colibrid.store.draft import WORK_FOLDER, Draft, Progress, open_draft
+from colibrid.store.encodings import resolve_dense_bits
+from colibrid.store.files import require_space, storage_errors
+from colibrid.store.layout import ShardLayout
+from colibrid.store.manifest import Recipe, is_packed, read_manifest
+from colibrid.store.origin import FolderOrigin, Origin, local_folder
+
+
+@dataclass(frozen=True)
+class _Round:
+    fetch: set[str]  # source shards to download first
+    write: list[ShardLayout]
+    drop: set[str]  # downloaded shards that nothing needs afterwards
+
+
+def pack(
+    source: str | Path,
+    out: Path,
+    *,
+    bits: int = 8,
+    dense_bits: int | None = None,
+    keep_source: bool = False,
+    replace: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Packs a folder or a hub id into `out`. Run again, it resumes, or does nothing if `out` is finished.
+
+    Downloaded shards are deleted as soon as they are packed, unless `keep_source` puts them in the hub's cache.
+    """
+    dense_bits = resolve_dense_bits(bits, dense_bits)
+    origin = _open_origin(source, keep_source, progress)
+    recipe = Recipe(source=origin.source, revision=origin.revision(), bits=bits, dense_bits=dense_bits)
+    with storage_errors(out):
+        if is_packed(out) and read_manifest(out).recipe == recipe:
+            shutil.rmtree(out / WORK_FOLDER, ignore_errors=True)
+            return
+    blueprint = describe(origin.folder / "config.json")
+    checkpoint = Checkpoint(origin.folder)
+    if not (origin.folder / "tokenizer.json").exists():
+        raise StorageError(f"{source}: has no tokenizer.json")
+    with open_draft(out, blueprint, recipe, progress, replace=replace) as draft:
+        _write_shards(draft, checkpoint, origin)
+        if origin.revision() != recipe.revision:
+            raise StorageError(f"{source}: changed while it was being packed; pack it again")
+        draft.finish(origin.name, origin.folder)
+
+
+def _open_origin(source: str | Path, keep_source: bool, progress: Progress | None) -> Origin:
+    folder = local_folder(source)
+    if folder is None:
+        from colibrid.store.hub import HubOrigin
+
+        return HubOrigin(str(source), keep_source, progress)
+    if is_packed(folder):
+        raise UnsupportedError(f"{folder}: is packed already; pack from the original checkpoint")
+    return FolderOrigin(folder)
+
+
+def _write_shards(draft: Draft, checkpoint: Checkpoint, origin: Origin) -> None:
+    scratch = draft.work / "source"
+    needs = {layout.name: checkpoint.shards_of(layout.sources()) for layout in draft.pending}
+    shards = set[str]().union(*needs.values())
+    passing = origin.scratch_bytes(shards)
+    rounds = _plan_rounds(draft.pending, needs, set(passing))
+
+    held = 0
+    for path in scratch.glob("*.safetensors"):  # downloaded by an earlier run
+        if path.name in passing:
+            held += path.stat().st_size
+        else:
+            path.unlink()
+    require_space(draft.folder, _peak_bytes(draft, rounds, passing) - held)
+
+    for shard in sorted(shards - set(passing)):
+        checkpoint.attach(shard, origin.fetch(shard, scratch))
+    for step in rounds:
+        for shard in sorted(step.fetch):
+            checkpoint.attach(shard, origin.fetch(shard, scratch))
+        draft.write(step.write, checkpoint.encode, checkpoint.source_format)
+        for shard in step.drop:
+            checkpoint.detach(shard)
+            (scratch / shard).unlink(missing_ok=True)
+
+
+def _plan_rounds(layouts: Sequence[ShardLayout], needs: Mapping[str, set[str]], passing: set[str]) -> list[_Round]:
+    """Downloads go in name order, and each packed shard is written as soon as its last source has come."""
+    by_last_source = defaultdict(list)
+    for layout in layouts:
+        by_last_source[max(needs[layout.name] & passing, default="")].append(layout)
+    rounds = [_Round(set(), by_last_source[shard], set()) for shard in sorted(by_last_source)]
+    uses = defaultdict(list)
+    for step in rounds:
+        for layout in step.write:
+            for shard in needs[layout.name] & passing:
+                uses[shard].append(step)
+    for shard, steps in uses.items():
+        steps[0].fetch.add(shard)
+        steps[-1].drop.add(shard)
+    return rounds
+
+
+def _peak_bytes(draft: Draft, rounds: Sequence[_Round], sizes: Mapping[str, int]) -> int:
+    used = peak = 0
+    for step in rounds:
+        used += sum(sizes[shard] for shard in step.fetch) + sum(map(draft.size, step.write))
+        peak = max(peak, used)
+        used -= sum(sizes[shard] for shard in step.drop)
+    return peak

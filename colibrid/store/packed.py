@@ -1,0 +1,102 @@
+"""Opens a packed model, after checking its manifest against its config and its shards."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import xxhash
+
+from colibrid.errors import FormatError, StorageError
+from colibrid.extensions.formats import Encoding, Format, round_up
+from colibrid.families.registry import Blueprint
+from colibrid.store.catalog import SECTOR, Catalog, Extent, Record, Shard
+from colibrid.store.files import is_plain_name, storage_errors
+from colibrid.store.layout import MAX_BLOCK, expert_name
+from colibrid.store.manifest import MANIFEST, MatrixEntry, RecordEntry, ShardEntry, read_manifest
+
+FLOATS = {Format.F32, Format.F16, Format.BF16}
+PACKED_FORMATS = {format.name: format for format in (*FLOATS, Format.Q8, Format.Q4)}
+ROLE_FORMATS = {"vector": {Format.F32}, "exact": FLOATS}
+
+
+def open_packed(folder: Path, blueprint: Blueprint, shard_dirs: Sequence[Path] = ()) -> Catalog:
+    manifest, path = read_manifest(folder), folder / MANIFEST
+    if manifest.family != blueprint.family.name:
+        raise FormatError(f"{path}: packed as {manifest.family!r}, and config.json says {blueprint.family.name}")
+    shards, records = {}, {}
+    for shard_name, shard in manifest.shards.items():
+        if not is_plain_name(shard_name):
+            raise FormatError(f"{path}: {shard_name!r} is not the name of a shard")
+        end = shard.header_size
+        for name, entry in shard.records.items():
+            records[name] = _record(path, shard_name, name, entry)
+            if entry.offset < end or entry.offset + entry.length > shard.size:
+                raise FormatError(f"{path}: {name!r} overlaps its neighbour, or lies outside {shard_name}")
+            end = entry.offset + entry.length
+        shards[shard_name] = _find_shard(shard_name, shard, (folder, *shard_dirs))
+
+    def matching(name: str, shapes: tuple[tuple[int, int], ...]) -> Record:
+        if name not in records:
+            raise FormatError(f"{path}: lacks {name}, which config.json implies")
+        found = tuple((encoding.rows, encoding.cols) for encoding in records[name].encodings)
+        if found != shapes:
+            raise FormatError(f"{path}: {name} has the shapes {list(found)}, and config.json implies {list(shapes)}")
+        return records.pop(name)
+
+    dense = {spec.name: matching(spec.name, ((spec.rows, spec.cols),)) for spec in blueprint.tensors}
+    for spec in blueprint.tensors:
+        found = dense[spec.name].encodings[0].format
+        if found not in ROLE_FORMATS.get(spec.role, {found}):
+            raise FormatError(f"{path}: {spec.name} cannot be in the format {found.name}")
+    experts = [
+        [matching(expert_name(bank, expert), bank.shapes) for expert in range(bank.count)] for bank in blueprint.banks
+    ]
+    if records:
+        raise FormatError(f"{path}: holds {next(iter(records))!r}, which config.json has no place for")
+    return Catalog(
+        folder=folder,
+        name=manifest.name,
+        identity=identify(folder, [shard.header_sum for shard in shards.values()]),
+        exact=manifest.recipe.bits == 16,
+        shards=shards,
+        dense=dense,
+        experts=experts,
+    )
+
+
+def identify(folder: Path, marks: Sequence[int]) -> str:
+    """The config counts too: the same weights under another RoPE base give other keys."""
+    with storage_errors(folder):
+        return xxhash.xxh3_128_hexdigest(repr(marks).encode() + (folder / "config.json").read_bytes())
+
+
+def _record(path: Path, shard: str, name: str, entry: RecordEntry) -> Record:
+    try:
+        encodings, length = _encodings(entry.matrices)
+    except KeyError as error:
+        raise FormatError(f"{path}: {name!r} has the unknown format {error}") from error
+    if entry.offset % SECTOR or entry.length != length:
+        raise FormatError(f"{path}: {name!r} is off a sector, or its length does not fit its matrices")
+    if entry.block % SECTOR or entry.block > MAX_BLOCK or len(entry.sums) != 8 * -(-length // entry.block):
+        raise FormatError(f"{path}: the sums of {name!r} do not fit its blocks")
+    return Record((Extent(shard, entry.offset, length, entry.block, entry.sums),), encodings)
+
+
+@cache
+def _encodings(matrices: tuple[MatrixEntry, ...]) -> tuple[tuple[Encoding, ...], int]:
+    encodings = tuple(Encoding(PACKED_FORMATS[matrix.format], matrix.rows, matrix.cols) for matrix in matrices)
+    return encodings, round_up(sum(encoding.nbytes for encoding in encodings), SECTOR)
+
+
+def _find_shard(name: str, entry: ShardEntry, folders: Sequence[Path]) -> Shard:
+    for folder in folders:
+        path = folder / name
+        with storage_errors(path):
+            if not path.exists():
+                continue
+            size = path.stat().st_size
+        if size != entry.size:
+            cause = "truncated" if size < entry.size else "too long"
+            raise FormatError(f"{path}: {cause}: it has {size} bytes, and the manifest says {entry.size}")
+        return Shard(name, folder, size, entry.header_size, int(entry.header_sum, 16))
+    raise StorageError(f"{folders[0] / name}: this shard is missing")
