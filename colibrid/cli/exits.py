@@ -1,10 +1,14 @@
 """How a command ends: one line for a failure, and a status that tells a supervisor whether to try again."""
 
 import os
+import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
+
+import typer
 
 from colibrid.errors import BudgetError, ColibridError, StorageError
 
@@ -21,14 +25,18 @@ def explain(error: ColibridError | OSError | MemoryError) -> ColibridError:
     return error
 
 
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).splitlines())
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError) as error:
+        raise explain(error) from error
 
 
 def report(error: ColibridError | OSError | MemoryError) -> int:
     """Print the failure, and return its exit status."""
     failure = explain(error)
-    print(f"colibrid: {one_line(failure)}", file=sys.stderr)
+    print("colibrid:", *str(failure).splitlines(), file=sys.stderr)
     return EXIT_STATUS[failure.kind]
 
 
@@ -40,9 +48,14 @@ def exit_afterwards() -> Iterator[None]:
     except KeyboardInterrupt:
         _exit_now(INTERRUPTED)
     except BrokenPipeError:
-        _exit_now(1)
+        _exit_now(128 + signal.SIGPIPE)
+    except typer.Exit as wanted:
+        _exit_now(wanted.exit_code)
     except USER_FAILURES as error:
         _exit_now(report(error))
+    except Exception:
+        traceback.print_exc()
+        _exit_now(os.EX_SOFTWARE)
     _exit_now(0)
 
 

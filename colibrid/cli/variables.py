@@ -78,6 +78,10 @@ def read_variable(environ: Mapping[str, str], name: str, convert: Callable[[str]
     return parse(name, text, convert) if text else None
 
 
+def profile_wanted(environ: Mapping[str, str]) -> bool:
+    return bool(read_variable(environ, "PROF", switch))
+
+
 def resolve_options(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Options:
     """`flags` holds fields of Options, and outranks the variables."""
     fields = dict(flags)

@@ -1,0 +1,51 @@
+"""Loading a model in this process, for the commands that need no daemon and for the daemon itself."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from colibrid.cli.exits import exit_afterwards, explained
+from colibrid.cli.logs import configure_logging
+from colibrid.engine.engine import Engine
+from colibrid.engine.request import Refused
+from colibrid.options import Options
+
+
+def load_engine(model: str, options: Options, progress: Callable[[str, float], None], may_pack: bool = True) -> Engine:
+    with explained():
+        return Engine.load(model, options, progress, may_pack=may_pack)
+
+
+def progress_bar() -> Progress:
+    """Drawn only on a terminal, and gone afterwards."""
+    return Progress(
+        console=Console(stderr=True), transient=True, redirect_stdout=False, disable=not sys.stderr.isatty()
+    )
+
+
+@contextmanager
+def engine_until_exit(model: str, options: Options) -> Iterator[Engine]:
+    """The process ends with the block."""
+    with exit_afterwards():
+        with progress_bar() as bar:
+            task = bar.add_task("loading", total=1)
+            engine = load_engine(
+                model, options, lambda stage, done: bar.update(task, description=stage, completed=done)
+            )
+        configure_logging("warning")  # a routine line would land in the middle of the output
+        try:
+            with engine:
+                yield engine
+        except Refused as refused:
+            fail(refused.code, refused.detail, os.EX_DATAERR)
+
+
+def fail(code: str, detail: str, status: int) -> NoReturn:
+    print(f"colibrid: {detail} ({code})", file=sys.stderr)
+    raise typer.Exit(status)

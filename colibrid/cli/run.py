@@ -1,0 +1,97 @@
+"""`colibrid run`: one answer, with no daemon."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from colibrid.cli import streaming
+from colibrid.cli.loading import engine_until_exit, fail, progress_bar
+from colibrid.cli.model_options import with_model_options
+from colibrid.cli.variables import profile_wanted, read_variable
+from colibrid.engine.engine import Engine
+from colibrid.engine.request import Done, Failed, Progress, Refused, Request, Sampling, Token
+from colibrid.options import Options
+from colibrid.serve import replies
+from colibrid.serve.commands import MAX_PROMPT_BYTES, U64
+from colibrid.serve.prompts import prompt_text
+from colibrid.serve.telemetry import drive_counters
+
+
+@with_model_options
+def run(
+    model: str,
+    options: Options,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The question, or - to read it from stdin.")],
+    system: streaming.System = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    max_tokens: Annotated[
+        int, typer.Option("--max-tokens", "--ngen", "-n", metavar="N", min=1, envvar="NGEN", help="The longest answer.")
+    ] = streaming.MAX_TOKENS,
+    temperature: Annotated[
+        float | None, typer.Option("--temp", metavar="X", help="0 is greedy. Default: COLI_TEMP, else 0.7.")
+    ] = None,
+    top_p: Annotated[
+        float, typer.Option(metavar="X", envvar="NUCLEUS", help="Sample from this much of the probability.")
+    ] = streaming.TOP_P,
+    top_k: streaming.TopK = None,
+    min_p: streaming.MinP = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=U64, help="Makes the answer repeatable.")] = None,
+    stat: streaming.Stat = False,
+) -> None:
+    """Load a model, answer one prompt and exit."""
+    if raw and system is not None:
+        raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
+    try:  # before a load that may take minutes
+        text = _read_prompt(prompt)
+        temperature = _default_temperature() if temperature is None else temperature
+        sampling = Sampling(temperature=temperature, top_p=top_p, top_k=top_k or 0, min_p=min_p or 0.0, seed=seed)
+    except Refused as refused:
+        fail(refused.code, refused.detail, os.EX_DATAERR)
+    profile = profile_wanted(os.environ)
+
+    with engine_until_exit(model, options) as engine:
+        if raw:
+            tokens = engine.tokenizer.encode(text, limit=engine.ctx - 1)
+        else:
+            messages = [*streaming.opening(system), {"role": "user", "content": text}]
+            tokens = engine.chat.encode([dict(message) for message in messages], limit=engine.ctx - 1)
+        done = _stream(engine, Request(prompt=tokens, max_tokens=max_tokens, sampling=sampling, progress=True))
+        if stat:
+            print(replies.request_stat(done, engine.status().memory.rss), file=sys.stderr)
+        if profile:
+            print(replies.profile(done).decode() + drive_counters(engine.status().drives))
+
+
+def _read_prompt(argument: str) -> str:
+    data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1) if argument == "-" else os.fsencode(argument)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise Refused("BAD_REQUEST", f"the prompt has more than {MAX_PROMPT_BYTES >> 20} MiB")
+    if not data:
+        raise Refused("EMPTY_PROMPT", "the prompt is empty")
+    return prompt_text(data).removeprefix("\N{BYTE ORDER MARK}")
+
+
+def _default_temperature() -> float:
+    if (named := read_variable(os.environ, "COLI_TEMP", float)) is not None:
+        return named
+    with suppress(ValueError):  # TEMP is more often a folder
+        return float(os.environ.get("TEMP", ""))
+    return streaming.TEMPERATURE
+
+
+def _stream(engine: Engine, request: Request) -> Done:
+    with streaming.AnswerWriter() as writer, progress_bar() as bar, engine.submit(request) as job:
+        task = bar.add_task("reading the prompt", total=len(request.prompt))
+        for event in job:
+            if isinstance(event, Progress):
+                bar.update(task, completed=event.done)
+            elif isinstance(event, Token):
+                bar.stop()
+                writer.write(engine.tokenizer.token_bytes(event.token))
+    if isinstance(event, Failed):
+        fail(event.code, event.detail, os.EX_TEMPFAIL if event.code == "IO_ERROR" else os.EX_SOFTWARE)
+    assert isinstance(event, Done)
+    return event

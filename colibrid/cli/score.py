@@ -1,0 +1,92 @@
+"""`colibrid score`: the perplexity of a text, and its logits."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+from colibrid.cli.loading import engine_until_exit, progress_bar
+from colibrid.cli.model_options import with_model_options
+from colibrid.engine.engine import Engine
+from colibrid.engine.request import ContextExceeded, Refused
+from colibrid.errors import FormatError
+from colibrid.options import Options
+
+Logits = NDArray[np.float32]
+
+
+@with_model_options
+def score(
+    model: str,
+    options: Options,
+    source: Annotated[Path, typer.Argument(metavar="TOKENS.npy", help="A 1-D array of token ids, or a text file.")],
+    logits: Annotated[Path | None, typer.Option(metavar="OUT.npy", help="Write float32 logits, a row a token.")] = None,
+) -> None:
+    """Print a text's perplexity. --chunk 1 takes the path that decoding takes."""
+    content = _read_ids(source) if source.suffix == ".npy" else _read_text(source)
+    with engine_until_exit(model, options) as engine:
+        tokens = _tokens(engine, source, content)
+        surprise, position = 0.0, 0
+        with _logits_file(logits, (len(tokens), engine.vocab_size)) as save, progress_bar() as bar:
+            task = bar.add_task("scoring", total=len(tokens))
+            for block in engine.score(tokens, chunk=options.chunk):
+                save(block)
+                for row, target in zip(block, tokens[position + 1 :], strict=False):  # the last row predicts nothing
+                    surprise += _negative_log_likelihood(row, target)
+                position += len(block)
+                bar.update(task, completed=position)
+        mean = surprise / (len(tokens) - 1)
+        print(f"perplexity {np.exp(mean):.4f} (mean NLL {mean:.6f} over {len(tokens) - 1} predicted tokens)")
+
+
+def _read_ids(path: Path) -> NDArray[np.integer]:
+    try:
+        ids: NDArray[np.integer] = np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise FormatError(f"{path} is not a NumPy array: {error}") from error
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise FormatError(f"{path} must hold a 1-D array of integers, not {ids.dtype} of shape {ids.shape}")
+    return ids
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{path} is neither a .npy file nor UTF-8 text: see byte {error.start}") from error
+
+
+def _tokens(engine: Engine, source: Path, content: str | NDArray[np.integer]) -> list[int]:
+    ids = np.array(engine.tokenizer.encode(content, limit=engine.ctx)) if isinstance(content, str) else content
+    if len(ids) > engine.ctx:
+        raise ContextExceeded(len(ids), engine.ctx)
+    if len(ids) < 2:
+        raise Refused("BAD_REQUEST", f"{source}: a score needs at least 2 tokens, not {len(ids)}")
+    if (strays := ids[(ids < 0) | (ids >= engine.vocab_size)]).size:
+        raise Refused("BAD_REQUEST", f"{source}: token ids must be from 0 to {engine.vocab_size - 1}, not {strays[0]}")
+    return [int(token) for token in ids]
+
+
+def _negative_log_likelihood(logits: Logits, target: int) -> float:
+    shifted = logits.astype(np.float64) - logits.max()
+    return float(np.log(np.exp(shifted).sum()) - shifted[target])
+
+
+@contextmanager
+def _logits_file(path: Path | None, shape: tuple[int, int]) -> Iterator[Callable[[Logits], object]]:
+    """Written a block at a time, since all of it may not fit the memory budget, and named only when complete."""
+    if path is None:
+        yield lambda block: None
+        return
+    unfinished = path.with_name(f"{path.name}.part")
+    try:
+        with unfinished.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+            yield lambda block: file.write(np.ascontiguousarray(block).data)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -1,0 +1,162 @@
+"""The daemon's life: claim its addresses, load the model, serve, drain, save."""
+
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import anyio
+import structlog
+
+from colibrid.engine.engine import Engine
+from colibrid.errors import ColibridError
+from colibrid.serve import replies, supervision, systemd
+from colibrid.serve.commands import NO_ID, SLOTS
+from colibrid.serve.connection import Channel, Connection, Service
+from colibrid.serve.socket_file import listening_at
+from colibrid.serve.socket_server import SocketLimits, SocketServer, dismiss_waiting
+from colibrid.serve.telemetry import drive_counters
+
+LAST_REPLIES_S = 2.0
+
+T = TypeVar("T")
+Loader = Callable[[Callable[[str, float], None]], Engine]
+
+log = structlog.get_logger()
+
+
+class HttpServer(Protocol):
+    async def serve(self, engine: Engine, stopping: anyio.Event) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaemonSettings:
+    drain_s: float
+    socket_path: Path | None = None  # sockets passed by systemd take its place
+    socket_limits: SocketLimits = field(default_factory=SocketLimits)
+    stdio: Channel | None = None  # the daemon ends with this connection
+    stdio_slots: int = SLOTS
+    http: HttpServer | None = None
+    print_drive_counters: bool = False
+
+
+def run_daemon(load: Loader, settings: DaemonSettings) -> int:
+    """Return an exit status. Threads may be left waiting, so the caller must exit without joining them."""
+
+    async def run() -> int:
+        return await _Daemon(settings).run(load)
+
+    return anyio.run(run)
+
+
+class _Daemon:
+    def __init__(self, settings: DaemonSettings) -> None:
+        self._settings = settings
+        self._listeners: list[socket.socket] = []
+        self._own_socket = ExitStack()
+        self._stopping = anyio.Event()
+        self._drained = anyio.Event()
+        self._drain = anyio.CancelScope()
+        self._status = os.EX_OK
+
+    async def run(self, load: Loader) -> int:
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, self._own_socket:
+            self._listen()
+            await _first_of(partial(self._load_and_serve, load), partial(self._heed, signals))
+        log.info("stopped")
+        return self._status
+
+    def _listen(self) -> None:
+        # Clients that wait on systemd's sockets at exit are left for the next daemon.
+        self._listeners = systemd.activated_listeners()
+        if self._settings.socket_path and not self._listeners:
+            listener = self._own_socket.enter_context(listening_at(self._settings.socket_path))
+            farewell = replies.error(NO_ID, "SHUTTING_DOWN", "the daemon is stopping")
+            self._own_socket.callback(dismiss_waiting, listener, farewell)
+            self._listeners = [listener]
+
+    async def _heed(self, signals: AsyncIterator[signal.Signals]) -> None:
+        async for received in signals:
+            log.info("stopping at once" if self._stopping.is_set() else "stopping", signal=received.name)
+            if self._stopping.is_set():
+                self._drain.cancel()
+            self._stopping.set()
+
+    async def _load_and_serve(self, load: Loader) -> None:
+        if engine := await _first_of(partial(self._load, load), self._stopping.wait):
+            await self._serve(engine)
+
+    async def _load(self, load: Loader) -> Engine:
+        systemd.notify(STATUS="loading the model")
+        try:
+            return await anyio.to_thread.run_sync(load, supervision.LoadReporter(), abandon_on_cancel=True)
+        except ColibridError as failure:
+            systemd.notify(STATUS=f"cannot load the model: {failure}")
+            for listener in self._listeners:
+                dismiss_waiting(listener, replies.load_failure(failure))
+            raise
+
+    async def _serve(self, engine: Engine) -> None:
+        addresses = ",".join(os.fsdecode(listener.getsockname()) for listener in self._listeners)
+        log.info("ready", model=engine.name, on=addresses or "stdio")
+        systemd.notify(READY=1, STATUS=supervision.describe(engine))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._serve_clients, engine)
+            await _first_of(self._stopping.wait, partial(self._supervise, engine))
+
+            systemd.notify(STOPPING=1, STATUS="finishing requests")
+            self._drain.deadline = anyio.current_time() + self._settings.drain_s
+            with self._drain:
+                await self._drained.wait()
+            self._print_drive_counters(engine)
+            await anyio.to_thread.run_sync(engine.close)  # what is left now ends with SHUTTING_DOWN
+            with anyio.move_on_after(LAST_REPLIES_S):
+                await self._drained.wait()
+            tasks.cancel_scope.cancel()
+
+    async def _serve_clients(self, engine: Engine) -> None:
+        settings = self._settings
+        service = Service(engine, self._stopping, after_request=partial(self._print_drive_counters, engine))
+        sockets = SocketServer(service, settings.socket_limits)
+        async with anyio.create_task_group() as servers:
+            servers.start_soon(sockets.serve, self._listeners, self._own_socket.close)
+            if settings.http:
+                servers.start_soon(settings.http.serve, engine, self._stopping)
+            if settings.stdio:
+                await Connection(settings.stdio, service, settings.stdio_slots).serve()
+                self._stopping.set()
+        self._drained.set()
+
+    async def _supervise(self, engine: Engine) -> None:
+        await supervision.watch_until_dead(engine)
+        log.error("the compute thread has died; exiting, so that a supervisor can start afresh")
+        self._status = os.EX_SOFTWARE
+        self._drain.cancel()
+        self._stopping.set()
+
+    def _print_drive_counters(self, engine: Engine) -> None:
+        if self._settings.print_drive_counters:
+            with suppress(OSError):
+                print(drive_counters(engine.status().drives), flush=True)
+
+
+async def _first_of(*rivals: Callable[[], Awaitable[T]]) -> T:
+    """The outcome of the first to end. The others are cancelled."""
+    results: list[T] = []
+
+    async def race(rival: Callable[[], Awaitable[T]]) -> None:
+        results.append(await rival())
+        tasks.cancel_scope.cancel()
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            for rival in rivals:
+                tasks.start_soon(race, rival)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from failures.exceptions[0].__cause__
+    return results[0]

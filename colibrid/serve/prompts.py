@@ -1,0 +1,76 @@
+"""Turns a SUBMIT into the engine's request. Tokenising blocks, so this runs in a worker thread."""
+
+from collections.abc import Hashable
+
+import msgspec
+
+from colibrid.engine.engine import Engine
+from colibrid.engine.request import ContextExceeded, Refused, Request
+from colibrid.serve.commands import Submit, quoted
+
+_WORD_MARKS = b"".join(b" " if bytes([byte]).isspace() else b"x" for byte in range(256))
+
+
+class Message(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    role: str
+    content: str
+
+
+def build_request(engine: Engine, submit: Submit, client: Hashable) -> Request:
+    return Request(
+        prompt=_prompt_tokens(engine, submit),
+        max_tokens=min(submit.max_tokens, engine.ctx),
+        sampling=submit.sampling,
+        ignore_eos=submit.ignore_eos,
+        logprobs=submit.logprobs,
+        echo=submit.logprobs is not None,
+        progress=submit.progress,
+        client=client,
+    )
+
+
+def _prompt_tokens(engine: Engine, submit: Submit) -> list[int]:
+    if not submit.payload:
+        raise Refused("EMPTY_PROMPT", "the prompt is empty")
+    limit = engine.ctx - 1
+    match submit.form:
+        case "ids":
+            return _token_ids(submit.payload, engine.vocab_size, limit)
+        case "text":
+            return engine.tokenizer.encode(prompt_text(submit.payload), limit=limit)
+        case "chat":
+            return engine.chat.encode([{"role": "user", "content": prompt_text(submit.payload)}], limit=limit)
+        case "messages":
+            return engine.chat.encode(_messages(prompt_text(submit.payload), limit), limit=limit)
+
+
+def prompt_text(payload: bytes) -> str:
+    if (nul := payload.find(0)) >= 0:
+        raise Refused("BAD_REQUEST", f"the prompt has a NUL at byte {nul}")
+    try:
+        return payload.decode()
+    except UnicodeDecodeError as error:
+        raise Refused("BAD_REQUEST", f"the prompt is not UTF-8 at byte {error.start}") from None
+
+
+def _token_ids(payload: bytes, vocab_size: int, limit: int) -> list[int]:
+    count = (b" " + payload).translate(_WORD_MARKS).count(b" x")  # splitting first would make millions of objects
+    if count > limit:
+        raise ContextExceeded(count, limit)
+    words = payload.split()
+    for word in words:
+        if not (word.isdigit() and len(word) <= 10 and int(word) < vocab_size):
+            raise Refused("BAD_REQUEST", f"a token id must be from 0 to {vocab_size - 1}, not {quoted(word)}")
+    return [int(word) for word in words]
+
+
+def _messages(text: str, limit: int) -> list[dict[str, str]]:
+    try:
+        messages = msgspec.json.decode(text, type=list[Message])
+    except msgspec.DecodeError as error:
+        raise Refused("BAD_REQUEST", f"expected a JSON array of {{role, content}}: {error}") from None
+    if not messages:
+        raise Refused("EMPTY_PROMPT", "there are no messages")
+    if len(messages) > limit:  # each takes at least one token
+        raise ContextExceeded(len(messages), limit)
+    return [{"role": message.role, "content": message.content} for message in messages]

@@ -1,0 +1,115 @@
+"""Accepts clients on Unix sockets. Until the model has loaded they wait in the kernel's backlog."""
+
+import select
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+
+from colibrid.serve import replies
+from colibrid.serve.commands import NO_ID
+from colibrid.serve.connection import Connection, Service
+
+RECEIVE_BYTES = 64 << 10
+ACCEPT_RETRY_S = 1.0
+
+log = structlog.get_logger()
+
+
+class SocketLimits(NamedTuple):
+    connections: int = 256
+    send_timeout_s: float = 600.0  # a stalled request holds its KV, so it may not stall for ever
+
+
+class SocketChannel:
+    """anyio's own socket streams cannot tell a half-close from a hang-up."""
+
+    def __init__(self, client: socket.socket, send_timeout_s: float) -> None:
+        client.setblocking(False)
+        self._client = client
+        self._send_timeout_s = send_timeout_s
+
+    async def receive(self) -> bytes:
+        await anyio.wait_readable(self._client)
+        try:
+            return self._client.recv(RECEIVE_BYTES)
+        except ConnectionResetError:
+            return b""
+
+    async def send(self, data: bytes) -> None:
+        unsent = memoryview(data)
+        while unsent:
+            try:
+                unsent = unsent[self._client.send(unsent) :]
+            except BlockingIOError:
+                with anyio.move_on_after(self._send_timeout_s) as patience:
+                    await anyio.wait_writable(self._client)
+                if patience.cancelled_caught:
+                    log.warning(f"dropped a client that read nothing for {self._send_timeout_s:g} s")
+                    raise
+
+    async def wait_for_hangup(self) -> None:
+        # After EOF the socket is always readable. An epoll set that asks for nothing is readable only on POLLHUP.
+        with select.epoll() as hangup:
+            hangup.register(self._client, 0)
+            await anyio.wait_readable(hangup)
+
+
+class SocketServer:
+    def __init__(self, service: Service, limits: SocketLimits) -> None:
+        self._service = service
+        self._limits = limits
+        self._open = 0
+
+    async def serve(self, listeners: Sequence[socket.socket], release: Callable[[], None]) -> None:
+        """Accept until the service is stopping, `release` the listeners, and return when every connection has ended."""
+        async with anyio.create_task_group() as connections:
+            async with anyio.create_task_group() as accepting:
+                for listener in listeners:
+                    accepting.start_soon(self._accept, listener, connections)
+                await self._service.stopping.wait()
+                accepting.cancel_scope.cancel()
+            release()
+
+    async def _accept(self, listener: socket.socket, connections: TaskGroup) -> None:
+        listener.setblocking(False)
+        while True:
+            await anyio.wait_readable(listener)
+            try:
+                client, _ = listener.accept()
+            except OSError as error:
+                log.warning(f"cannot accept a client: {error.strerror}")
+                await anyio.sleep(ACCEPT_RETRY_S)
+                continue
+            if self._open < self._limits.connections:
+                self._open += 1
+                connections.start_soon(self._converse, client)
+            else:
+                _dismiss(
+                    client, replies.error(NO_ID, "TOO_MANY_CONNECTIONS", f"the limit is {self._limits.connections}")
+                )
+
+    async def _converse(self, client: socket.socket) -> None:
+        try:
+            await Connection(SocketChannel(client, self._limits.send_timeout_s), self._service).serve()
+        except Exception:  # one client's trouble must not end the others
+            log.exception("a connection failed")
+        finally:
+            self._open -= 1
+            client.close()
+
+
+def dismiss_waiting(listener: socket.socket, last_words: bytes) -> None:
+    listener.setblocking(False)
+    with suppress(BlockingIOError):
+        for _ in range(socket.SOMAXCONN):
+            _dismiss(listener.accept()[0], last_words)
+
+
+def _dismiss(client: socket.socket, last_words: bytes) -> None:
+    with client, suppress(OSError):
+        client.send(last_words, socket.MSG_DONTWAIT)
