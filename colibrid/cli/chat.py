@@ -1,0 +1,104 @@
+"""`colibrid chat`: a conversation with a running daemon."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Iterator
+from typing import cast
+
+from colibrid.cli import streaming
+from colibrid.cli.connection import SocketOption, client_exits, connect, describe
+from colibrid.serve.client import DaemonError, Message
+
+HELP = """\
+/new   forget the conversation     /undo  forget the last turn     /quit  leave (or Ctrl-D)
+Ctrl-C stops an answer. End a line with \\ to go on in the next."""
+
+
+def chat(
+    socket: SocketOption = None,
+    system: streaming.System = None,
+    max_tokens: streaming.MaxTokens = streaming.MAX_TOKENS,
+    temperature: streaming.Temperature = streaming.TEMPERATURE,
+    top_p: streaming.TopP = streaming.TOP_P,
+    top_k: streaming.TopK = None,
+    min_p: streaming.MinP = None,
+    seed: streaming.Seed = None,
+    stat: streaming.Stat = False,
+) -> None:
+    """Talk with a running daemon. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    generation = streaming.Generation(max_tokens, temperature, top_p, top_k, min_p, seed)
+    interactive = sys.stdin.isatty()
+    with client_exits():
+        opening = streaming.opening(system)
+        turns: list[Message] = []
+
+        def answer(entry: str) -> None:
+            question = {"role": "user", "content": streaming.require_text("the line", os.fsencode(entry))}
+            writer = streaming.AnswerWriter()
+            try:
+                # A connection per turn outlives a restart of the daemon, which finds the KV by its tokens.
+                done = streaming.stream_answer(socket, None, [*opening, *turns, question], generation, writer)
+                streaming.report_end(done, stat)
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+                _note("[stopped]")
+                if not writer.text:
+                    return
+            turns.extend([question, {"role": "assistant", "content": writer.text}])
+
+        if interactive:
+            with streaming.waiting_line(), connect(socket):
+                pass  # learn that there is no daemon before typing, not after
+            _note(HELP)
+        for entry in _entries(interactive):
+            match entry.strip():
+                case "":
+                    pass
+                case "/quit" | "/exit":
+                    break
+                case "/new":
+                    turns.clear()
+                case "/undo":
+                    del turns[-2:]
+                case command if command.startswith("/") and command[1:].isalpha():
+                    _note(HELP)
+                case _:
+                    try:
+                        answer(entry)
+                    except DaemonError as error:
+                        if not interactive:
+                            raise
+                        _note(f"colibrid: {describe(error)}")
+
+
+def _entries(interactive: bool) -> Iterator[str]:
+    cast(io.TextIOWrapper, sys.stdin).reconfigure(errors="surrogateescape")
+    if interactive:
+        importlib.import_module("readline")  # gives input() editing and recall
+    lines: list[str] = []
+    while True:
+        try:
+            line = input(("... " if lines else "\n> ") if interactive else "").removesuffix("\r")
+        except EOFError:
+            if interactive:
+                print()
+            elif lines:
+                yield "\n".join(lines)
+            return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            lines.clear()
+            print()
+            continue
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            yield "\n".join(lines)
+            lines.clear()
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,141 @@
+"""What installing a service decides: where its model lies, its command line, and which files go where."""
+
+import dataclasses
+import ipaddress
+import os
+import pwd
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+import colibrid
+from colibrid.cli.units import ACCOUNT, SYSTEM_STATE, Service, hidden_folders, shipped
+from colibrid.errors import SettingError
+from colibrid.options import Options, default_state_dir
+from colibrid.store.container import is_container, scan_headers
+from colibrid.store.library import stored_folder
+from colibrid.store.manifest import is_packed
+from colibrid.store.origin import local_folder
+
+FLAG_NAMES = {"ram_gb": "ram", "kv_store_gb": "kv-store", "mirrors": "mirror", "shard_dirs": "shard-dir"}
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    text: str
+    settings: bool = False  # the administrator's to edit, so private and never overwritten
+
+    def write(self) -> bool:
+        if self.settings and self.path.exists():
+            return False
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        part = self.path.with_name(f".{self.path.name}.part")
+        part.write_text(self.text, encoding="utf-8")
+        part.chmod(0o600 if self.settings else 0o644)
+        part.replace(self.path)
+        return True
+
+
+def service_files(service: Service) -> list[File]:
+    config = platformdirs.user_config_path() if service.for_user else Path("/etc")
+    units = config / "systemd" / ("user" if service.for_user else "system")
+    files = [
+        File(units / f"{service.name}.service", service.service_unit()),
+        File(units / f"{service.name}.socket", service.socket_unit()),
+        File(config / "colibrid" / f"{service.name}.env", shipped("colibrid.env"), settings=True),
+    ]
+    if not service.for_user:
+        files.append(File(config / "sysusers.d" / "colibrid.conf", shipped("colibrid.sysusers")))
+    return files
+
+
+def system_options(options: Options) -> Options:
+    if options.state_dir == default_state_dir():
+        options = dataclasses.replace(options, state_dir=SYSTEM_STATE)
+    for flag, path in (("--state-dir", options.state_dir), ("--history", options.history)):
+        if path and not path.resolve().is_relative_to(SYSTEM_STATE.resolve()):
+            raise SettingError(
+                f"{flag} {path}: a system service can write only under {SYSTEM_STATE}; --pack-to places the model"
+            )
+    return options
+
+
+def served_folder(model: str, options: Options, pack_to: Path | None) -> Path:
+    """The folder that the service will open. It need not be packed yet."""
+    folder = local_folder(model)
+    if folder and (is_packed(folder) or is_container(scan_headers((folder, *options.shard_dirs)))):
+        if pack_to:
+            raise SettingError(f"{model}: is served as it is, so --pack-to has nothing to pack")
+        return folder.absolute()
+    return (pack_to or stored_folder(options.state_dir, folder or model)).absolute()
+
+
+def describe_service(
+    folder: Path, options: Options, *, instance: str | None, for_user: bool, group: str, http: str | None
+) -> Service:
+    package = Path(colibrid.__file__).parent
+    code = (Path(sys.prefix), Path(sys.base_prefix), package.parent)  # an editable install spreads over its checkout
+    return Service(
+        program=(sys.executable, "-P", "-m", "colibrid"),
+        arguments=(f"--model={folder}", *option_flags(options), *([f"--http={http}"] if http else ())),
+        folders=(*code, folder, *(path.absolute() for path in (*options.mirrors, *options.shard_dirs))),
+        instance=instance,
+        for_user=for_user,
+        group=group,
+        http_peers=[_http_peers(http)] if http else (),
+    )
+
+
+def option_flags(options: Options) -> Iterator[str]:
+    """The flags that make `options` again, in any working folder."""
+    defaults = Options()
+    for field in dataclasses.fields(options):
+        value, flag = getattr(options, field.name), FLAG_NAMES.get(field.name, field.name.replace("_", "-"))
+        if value == getattr(defaults, field.name) and field.name != "state_dir":  # whose default differs there
+            continue
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        elif field.name == "disk_weights":
+            yield f"--{flag}={','.join(map(str, value))}"
+        else:
+            for item in value if isinstance(value, tuple) else (value,):
+                yield f"--{flag}={item.absolute() if isinstance(item, Path) else item}"
+
+
+def closed_to_service(folders: Sequence[Path]) -> Path | None:
+    """The first path whose mode keeps the service's account from these folders. ACLs are not read."""
+    uid, groups = -1, []
+    with suppress(KeyError):  # a first installation has no account yet
+        account = pwd.getpwnam(ACCOUNT)
+        uid, groups = account.pw_uid, os.getgrouplist(ACCOUNT, account.pw_gid)
+
+    def allows(path: Path, wanted: int) -> bool:
+        status = path.stat()
+        shift = 6 if status.st_uid == uid else 3 if status.st_gid in groups else 0
+        return (status.st_mode >> shift) & wanted == wanted
+
+    for folder in (folder.resolve() for folder in folders if folder.is_dir()):
+        handed_over = hidden_folders([folder]) or folder.is_relative_to(SYSTEM_STATE)  # by systemd
+        needs = [(parent, stat.S_IXOTH) for parent in (() if handed_over else reversed(folder.parents))]
+        needs.append((folder, stat.S_IROTH | stat.S_IXOTH))
+        needs += [(path, stat.S_IROTH) for path in sorted(folder.glob("[!.]*")) if path.is_file()]
+        for path, wanted in needs:
+            if not allows(path, wanted):
+                return path
+    return None
+
+
+def _http_peers(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 1024 <= int(port) <= 65535):
+        raise SettingError(f"--http takes HOST:PORT, and a service's port is from 1024 to 65535, not {address!r}")
+    with suppress(ValueError):
+        if host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback:
+            return "localhost"
+    return "any"

@@ -1,0 +1,34 @@
+"""`colibrid status`: what a running daemon is doing."""
+
+import json
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+
+from colibrid.cli import status_view
+from colibrid.cli.connection import SocketOption, TimeoutOption, client_exits, connect
+from colibrid.cli.streaming import waiting_line
+from colibrid.engine.status import Status
+from colibrid.serve.telemetry import drive_counters
+
+
+def status(
+    socket: SocketOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every figure, and the expert map, as JSON.")] = False,
+    timeout: TimeoutOption = None,
+) -> None:
+    """Show a running daemon's requests, memory and drives."""
+    with client_exits():
+        with waiting_line(), connect(socket, timeout) as daemon:
+            fields = daemon.status()
+        if as_json:
+            print(json.dumps(fields))
+            return
+        now, console = msgspec.convert(fields, Status), Console(highlight=False)
+        console.print(status_view.title(now), status_view.labelled(status_view.summary(now)))
+        console.print("", status_view.drives_table(now.drives))
+        print(drive_counters(now.drives))
+        if now.requests:
+            console.print("", status_view.requests_table(now.requests))

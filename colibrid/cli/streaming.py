@@ -1,0 +1,139 @@
+"""One answer from the daemon to stdout, with prefill progress on stderr: the part that `ask` and `chat` share."""
+
+import codecs
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+
+from colibrid.cli.connection import connect
+from colibrid.cli.terminal import printable
+from colibrid.serve import client
+
+MaxTokens = Annotated[int, typer.Option("--max-tokens", "-n", metavar="N", min=1, help="The longest answer.")]
+Temperature = Annotated[float, typer.Option("--temp", metavar="X", min=0, max=2, help="0 is greedy.")]
+TopP = Annotated[float, typer.Option(metavar="X", min=0, max=1, help="Sample from this much of the probability.")]
+TopK = Annotated[int | None, typer.Option(metavar="N", min=0, help="Sample from this many tokens.")]
+MinP = Annotated[float | None, typer.Option(metavar="X", min=0, max=1, help="Drop tokens below X times the best.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", min=0, help="Makes a sampled answer repeatable.")]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
+Stat = Annotated[bool, typer.Option("--stat", help="Print the STAT line on stderr.")]
+
+MAX_TOKENS, TEMPERATURE, TOP_P = 1024, 0.7, 0.9
+
+
+@dataclass(frozen=True)
+class Generation:
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+
+
+def require_text(source: str, data: bytes) -> str:
+    try:
+        return data.decode().removeprefix("\N{BYTE ORDER MARK}")
+    except UnicodeDecodeError as error:
+        raise client.RequestFailed("BAD_REQUEST", f"{source} is not UTF-8, at byte {error.start}") from None
+
+
+def opening(system: str | None) -> list[client.Message]:
+    return [] if system is None else [{"role": "system", "content": require_text("--system", os.fsencode(system))}]
+
+
+class AnswerWriter:
+    """Writes tokens to stdout as they come, and keeps the text. Leaving the block ends the line."""
+
+    def __init__(self, verbatim: bool = False) -> None:
+        self._verbatim = verbatim
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._pieces: list[str] = []
+        self._held = ""
+
+    def __enter__(self) -> "AnswerWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._verbatim:
+            self._show(self._decoder.decode(b"", final=True), final=True)
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def write(self, token: bytes) -> None:
+        if self._verbatim:
+            _put(token)
+        else:
+            self._show(self._decoder.decode(token))
+
+    def _show(self, piece: str, final: bool = False) -> None:
+        self._pieces.append(piece)
+        text = self._held + piece
+        self._held = "\r" if text.endswith("\r") and not final else ""  # harmless only if a newline follows
+        shown = printable(text.removesuffix(self._held))
+        _put((shown + "\n" * (final and self.text[-1:] not in ("", "\n"))).encode())
+
+
+def _put(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def stream_answer(
+    socket: Path | None, timeout: float | None, prompt: client.Prompt, generation: Generation, writer: AnswerWriter
+) -> client.Done:
+    """An exception, Ctrl-C included, closes the connection, and that cancels the request."""
+    waiting = waiting_line()
+    (task,) = waiting.task_ids
+    with writer, waiting, connect(socket, timeout) as daemon:
+        daemon.submit(prompt, progress=1, **vars(generation))
+        for reply in daemon.replies():
+            match reply:
+                case client.Accept():
+                    waiting.update(task, description="waiting for a turn")
+                case client.Progress(done=done, total=total):
+                    if waiting.tasks[0].total is None:  # a cached prefix must not count as speed
+                        waiting.reset(task, total=total, completed=done, tokens="")
+                    waiting.update(task, description="reading the prompt", completed=done, tokens=f"{done}/{total}")
+                case client.Data(data=token):
+                    waiting.stop()
+                    writer.write(token)
+                case client.Error(code=code, detail=detail):
+                    raise client.RequestFailed(code, detail)
+                case client.Done():
+                    return reply
+    raise AssertionError("replies end with a Done or an Error")
+
+
+def waiting_line() -> Progress:
+    console = Console(stderr=True, quiet=not sys.stderr.isatty())
+    line = Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}"),
+        BarColumn(bar_width=24),
+        TextColumn("{task.fields[tokens]}"),
+        TimeRemainingColumn(compact=True),
+        console=console,
+        speed_estimate_period=3600,  # a layer of a large model can take minutes
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=console.quiet or not console.is_interactive,
+    )
+    line.add_task("waiting for the daemon", total=None, tokens="")
+    return line
+
+
+def report_end(done: client.Done, stat: bool) -> None:
+    if done.length_limited and sys.stderr.isatty():
+        print(f"[cut at {done.emitted} tokens, by --max-tokens or the context]", file=sys.stderr)
+    if stat:
+        print(done.stat, file=sys.stderr)

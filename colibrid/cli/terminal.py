@@ -1,0 +1,33 @@
+"""Showing text that others wrote, and figures, to a person."""
+
+import re
+
+from colibrid.options import GB
+
+# Every C0 and C1 control but tab, newline and the CR of a CRLF.
+_CONTROLS = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey."""
+    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / GB:.2f} GB" if nbytes >= GB else f"{nbytes / 1e6:.1f} MB"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def bar(part: float, whole: float, width: int) -> str:
+    filled = round(width * min(1, part / whole)) if whole else 0
+    return "█" * filled + "░" * (width - filled)
