@@ -26,7 +26,6 @@ _JSON_TYPES = {
 class Tool:
     name: str
     parameters: Schema
-    description: str | None = None
     strict: bool = False  # its calls must match the schema exactly
 
 
@@ -44,8 +43,11 @@ class CallFormat(Protocol):
     def parse(self, body: str) -> list[ToolCall]:
         """Read what stands between the opener and the closer, or raise ValueError."""
 
-    def grammar(self, tools: Sequence[Tool]) -> str:
-        """Rules in llguidance's Lark dialect. `call` matches what follows an opener, the closer included."""
+    def grammar(self, tools: Sequence[Tool], *, single: bool) -> str:
+        """Rules in llguidance's Lark dialect. `call` matches what follows an opener, the closer included.
+
+        `single` matters to a format that can put several calls after one opener.
+        """
 
     def replay(self, message: Message) -> Message:
         """An earlier message, in a form whose `tool_calls` the model's template will show."""
@@ -62,8 +64,9 @@ class JsonList:
         calls = _decode(body)
         return [_json_call(call) for call in (calls if isinstance(calls, list) and calls else [calls])]
 
-    def grammar(self, tools: Sequence[Tool]) -> str:
-        return 'call: "[" object (", " object)* "]"\n' + _json_call_rule(tools)
+    def grammar(self, tools: Sequence[Tool], *, single: bool) -> str:
+        more = "" if single else '(", " object)*'
+        return f'call: "[" object {more} "]"\n' + _json_call_rule(tools)
 
     def replay(self, message: Message) -> Message:
         if not message.get("tool_calls"):
@@ -84,7 +87,7 @@ class TaggedJson:
     def parse(self, body: str) -> list[ToolCall]:
         return [_json_call(_decode(body))]
 
-    def grammar(self, tools: Sequence[Tool]) -> str:
+    def grammar(self, tools: Sequence[Tool], *, single: bool) -> str:
         return 'call: "\\n" object "\\n</tool_call>"\n' + _json_call_rule(tools)
 
     def replay(self, message: Message) -> Message:
@@ -113,7 +116,7 @@ class TaggedPairs:
             position = pair.end()
         return [ToolCall(name.strip(), arguments)]
 
-    def grammar(self, tools: Sequence[Tool]) -> str:
+    def grammar(self, tools: Sequence[Tool], *, single: bool) -> str:
         choices = " | ".join(" ".join([json.dumps(tool.name), *self._pair_rules(tool)]) for tool in tools)
         return f'call: ({choices}) "\\n"? "</tool_call>"\nbare[lazy]: /(?s:.*)/ "</arg_value>"'
 

@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 from colibrid.families.calls import CallFormat, JsonList, TaggedJson, TaggedPairs, Tool, ToolCall, typed_call
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
 
 @dataclass(frozen=True)
 class Text:
@@ -33,11 +35,16 @@ class ChatSyntax:
     think_open: str = ""  # empty if the family does not reason
     think_close: str = ""
     calls: CallFormat | None = None
+    efforts: tuple[str, ...] = ()  # those of EFFORTS that the template tells apart as `reasoning_effort`, in order
 
     @property
     def tags(self) -> tuple[str, ...]:
         thinking = (self.think_open, self.think_close) if self.think_open else ()
         return thinking + (self.calls.tags if self.calls else ())
+
+    def nearest_effort(self, wanted: str) -> str:
+        enough = EFFORTS[EFFORTS.index(wanted) :]
+        return next((effort for effort in self.efforts if effort in enough), self.efforts[-1])
 
     def stage_after(self, prompt: str) -> Stage:
         """Where a reply begins. Templates may open the reasoning for the model, or close it."""
@@ -51,7 +58,7 @@ class ChatSyntax:
 PLAIN = ChatSyntax()
 GRANITE = ChatSyntax(calls=JsonList())
 QWEN = ChatSyntax("<think>", "</think>", TaggedJson())
-GLM = ChatSyntax("<think>", "</think>", TaggedPairs())
+GLM = ChatSyntax("<think>", "</think>", TaggedPairs(), efforts=("high", "max"))
 
 
 class ReplyParser:

@@ -1,0 +1,142 @@
+"""The routes, the gate in front of them, and errors in the shape of whichever API was spoken."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from colibrid.engine.engine import Engine
+from colibrid.engine.request import Refused
+from colibrid.serve.http import anthropic, anthropic_messages, openai, openai_chat, openai_completions
+from colibrid.serve.http.access import Access
+from colibrid.serve.http.delivery import Delivery, Exchange, Json, json_response
+from colibrid.serve.http.intake import Intake
+from colibrid.serve.http.monitoring import Monitoring
+from colibrid.serve.http.problem import Problem
+from colibrid.serve.http.prompting import Prompter
+
+_KEYLESS_PATHS = ("/", "/health")  # the page holds no data, and asks for the key itself
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+def build_app(engine: Engine, access: Access) -> Starlette:
+    monitoring = Monitoring(engine)
+    api = _Api(engine, monitoring)
+    routes = [
+        Route("/v1/chat/completions", api.generating(openai_chat.exchange), methods=["POST"]),
+        Route("/v1/completions", api.generating(openai_completions.exchange), methods=["POST"]),
+        Route("/v1/messages", api.generating(anthropic_messages.exchange), methods=["POST"]),
+        Route("/v1/messages/count_tokens", api.count_tokens, methods=["POST"]),
+        Route("/v1/models", api.models),
+        Route("/v1/models/{name:path}", api.model),
+        Route("/health", monitoring.health),
+        Route("/metrics", monitoring.prometheus),
+        Route("/profile", monitoring.profile),
+        Route("/experts", monitoring.experts),
+        Route("/", monitoring.page),
+    ]
+
+    def check_site(request: Request) -> None:
+        access.check_site(request.headers)
+
+    def check_key(request: Request) -> None:
+        if request.scope["path"] not in _KEYLESS_PATHS:
+            access.check_key(request.headers)
+
+    # A browser's preflight carries no key, so CORS is answered between the two checks.
+    middleware = [
+        Middleware(_Gate, check_site, api.refuse),
+        Middleware(CORSMiddleware, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]),
+        Middleware(_Gate, check_key, api.refuse),
+    ]
+    handlers = dict.fromkeys((Problem, Refused, HTTPException, Exception), api.refuse)
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
+
+
+class _Gate:
+    def __init__(
+        self,
+        app: ASGIApp,
+        check: Callable[[Request], None],
+        refuse: Callable[[Request, Exception], Awaitable[Response]],
+    ) -> None:
+        self._app = app
+        self._check = check
+        self._refuse = refuse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, answer = Request(scope), self._app
+        try:
+            self._check(request)
+        except Problem as problem:
+            answer = await self._refuse(request, problem)
+        await answer(scope, receive, send)
+
+
+class _Api:
+    def __init__(self, engine: Engine, monitoring: Monitoring) -> None:
+        self._engine = engine
+        self._monitoring = monitoring
+        self._prompter = Prompter(engine)
+        self._intake = Intake()
+        self._started = int(time.time())
+
+    def generating(self, read: Callable[[Prompter, bytes], Exchange]) -> Handler:
+        async def generate(request: Request) -> Response:
+            exchange = await self._intake.parse(request, partial(read, self._prompter))
+            client = request.client.host if request.client else None
+            job = self._engine.submit(replace(exchange.order.request, client=client))
+            return Delivery(job, exchange, self._monitoring.record)
+
+        return generate
+
+    async def count_tokens(self, request: Request) -> Response:
+        return json_response(
+            await self._intake.parse(request, partial(anthropic_messages.count_tokens, self._prompter))
+        )
+
+    async def models(self, request: Request) -> Response:
+        listing = anthropic.model_list if _speaks_anthropic(request) else openai.model_list
+        return json_response(listing(self._card(request)))
+
+    async def model(self, request: Request) -> Response:
+        if request.path_params["name"] != self._engine.name:
+            raise Problem(f"this daemon serves only {self._engine.name}", status=404, code="model_not_found")
+        return json_response(self._card(request))
+
+    async def refuse(self, request: Request, error: Exception) -> Response:
+        problem = _as_problem(request, error)
+        self._monitoring.metrics.count_refusal(problem.status)
+        body = anthropic.error_body(problem) if _speaks_anthropic(request) else openai.error_body(problem)
+        allowed_methods = error.headers if isinstance(error, HTTPException) else None
+        return json_response(body, problem.status, allowed_methods or problem.headers)
+
+    def _card(self, request: Request) -> Json:
+        card = anthropic.model_card if _speaks_anthropic(request) else openai.model_card
+        return card(self._engine.name, self._engine.ctx, self._started)
+
+
+def _speaks_anthropic(request: Request) -> bool:
+    return request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+
+
+def _as_problem(request: Request, error: Exception) -> Problem:
+    match error:
+        case Problem():
+            return error
+        case Refused():
+            return Problem.from_engine(error)
+        case HTTPException():
+            return Problem(f"{request.method} {request.scope['path']}: {error.detail}", status=error.status_code)
+        case _:
+            return Problem("the daemon failed; its log has the cause", status=500)

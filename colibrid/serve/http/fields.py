@@ -1,0 +1,115 @@
+"""Reading a request's JSON, and the parameters that mean the same in every API."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from colibrid.families.calls import Tool
+from colibrid.serve.http.problem import Problem
+
+T = TypeVar("T")
+
+Stop = Annotated[str, msgspec.Meta(max_length=1024)]
+Stops = Annotated[list[Stop], msgspec.Meta(max_length=64)]
+ToolName = Annotated[str, msgspec.Meta(pattern=r"^[\w.:/-]{1,256}\Z")]
+
+# These would change the answer. Each is refused, unless it is empty or has a value, listed here, that changes nothing.
+# Other unknown parameters are ignored: clients keep inventing ones for billing, tracing and caching.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    # OpenAI
+    "audio": (),
+    "best_of": (1,),
+    "function_call": ("none",),
+    "functions": (),
+    "logit_bias": (),
+    "modalities": (["text"],),
+    "moderation": (),
+    "n": (1,),
+    "suffix": (),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+    # Anthropic
+    "container": (),
+    "mcp_servers": (),
+    # llama.cpp and vLLM
+    "add_generation_prompt": (True,),
+    "allowed_token_ids": (),
+    "bad_words": (),
+    "chat_template": (),
+    "documents": (),
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "grammar": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "json_schema": (),
+    "length_penalty": (1,),
+    "min_tokens": (0,),
+    "mirostat": (0,),
+    "n_predict": (-1,),
+    "stop_token_ids": (),
+    "structured_outputs": (),
+    "tfs_z": (1,),
+    "top_a": (0,),
+    "top_n_sigma": (-1,),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "xtc_probability": (0,),
+}
+_ASKED_FOR_WHEN_EMPTY = ("web_search_options",)
+
+
+class Knobs(msgspec.Struct, kw_only=True):
+    """The base of every request that generates. None takes the model's recommendation."""
+
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    repeat_penalty: float | None = None  # llama.cpp's name for the same
+    ignore_eos: bool = False
+
+
+def read_body(body: bytes, kind: type[T]) -> T:
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Problem(f"the body must be a JSON object: {error}") from error
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name, value in fields.items():
+        neutral = name not in _UNSUPPORTED or value in _UNSUPPORTED[name]
+        if not neutral and (value not in ("", [], {}) or name in _ASKED_FOR_WHEN_EMPTY):
+            raise Problem(f"{name} is not supported", code="unsupported_parameter", param=name)
+    return convert(fields, kind)
+
+
+def convert(value: object, kind: type[T], within: str = "") -> T:
+    """`within` is the path of `value` in the body."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        complaint, _, path = str(error).partition(" - at `$")
+        where = (within + path.removesuffix("`")).removeprefix(".")
+        raise Problem(f"{where}: {complaint}" if where else complaint, param=where or None) from error
+
+
+def only_text(kind: str) -> Problem:
+    return Problem(f"content of type {kind} is not supported: the model reads text only", param="messages")
+
+
+def tools_named(tools: Sequence[Tool], names: Sequence[str]) -> list[Tool]:
+    offered = {tool.name: tool for tool in tools}
+    for name in names:
+        if name not in offered:
+            raise Problem(f"tool_choice names {name!r}, which is not among the tools", param="tool_choice")
+    return [offered[name] for name in names]

@@ -1,0 +1,120 @@
+"""What OpenAI's two generating endpoints share: parameters, the envelope of a reply, and errors."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from colibrid.engine.request import MAX_LOGPROBS
+from colibrid.families.calls import Schema
+from colibrid.serve.http.delivery import Json, event
+from colibrid.serve.http.fields import Knobs, Stop, Stops
+from colibrid.serve.http.problem import Problem
+from colibrid.serve.http.reply import Ending, Piece
+
+Alternatives = Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)]
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_FINISH_REASONS = {"end": "stop", "stop_string": "stop", "length": "length", "tool_calls": "tool_calls"}
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class NamedSchema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+
+class Body(Knobs, kw_only=True):
+    stop: Stop | Stops = msgspec.field(default_factory=list)
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    response_format: ResponseFormat = msgspec.field(default_factory=ResponseFormat)
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def schema(self) -> Schema | None:
+        if self.response_format.type != "json_schema":
+            return {"type": "object"} if self.response_format.type == "json_object" else None
+        if self.response_format.json_schema is None:
+            raise Problem("response_format of type json_schema needs a json_schema", param="response_format")
+        return self.response_format.json_schema.schema
+
+
+class Envelope(ABC):
+    """A reply with one choice; each endpoint says what is in it."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: str, body: Body) -> None:
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._include_usage = body.stream_options.include_usage
+
+    @abstractmethod
+    def whole_choice(self, piece: Piece) -> Json: ...
+
+    @abstractmethod
+    def chunk_choice(self, piece: Piece) -> Json: ...
+
+    def whole(self, piece: Piece, ending: Ending) -> Json:
+        choice = {"index": 0, **self.whole_choice(piece), "finish_reason": _FINISH_REASONS[ending.reason]}
+        return {**self._head, "object": self.whole_object, "choices": [choice], "usage": _usage(ending)}
+
+    def piece(self, piece: Piece) -> bytes:
+        return self.chunk(self.chunk_choice(piece))
+
+    def keep_alive(self) -> bytes:
+        # An empty chunk and not a comment, because some clients time the gaps between events.
+        return self.piece(Piece())
+
+    def closing(self, ending: Ending) -> bytes:
+        events = self.chunk(self.chunk_choice(Piece()), _FINISH_REASONS[ending.reason])
+        if self._include_usage:
+            events += event({**self._head, "object": self.chunk_object, "choices": [], "usage": _usage(ending)})
+        return events + b"data: [DONE]\n\n"
+
+    def error(self, problem: Problem) -> Json:
+        return error_body(problem)
+
+    def chunk(self, choice: Json, finish_reason: str | None = None) -> bytes:
+        choices = [{"index": 0, **choice, "finish_reason": finish_reason}]
+        return event({**self._head, "object": self.chunk_object, "choices": choices})
+
+
+def error_body(problem: Problem) -> Json:
+    kind = _ERROR_TYPES.get(problem.status, "server_error" if problem.status >= 500 else "invalid_request_error")
+    return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
+
+
+def model_card(name: str, ctx: int, created: int) -> Json:
+    return {"id": name, "object": "model", "created": created, "owned_by": "colibrid", "max_model_len": ctx}
+
+
+def model_list(card: Json) -> Json:
+    return {"object": "list", "data": [card]}
+
+
+def token_text(spelling: bytes) -> str:
+    """Part of a character is shown as escapes, so that different tokens never look alike."""
+    return spelling.decode(errors="backslashreplace")
+
+
+def _usage(ending: Ending) -> Json:
+    return {
+        "prompt_tokens": ending.prompt_tokens,
+        "completion_tokens": ending.output_tokens,
+        "total_tokens": ending.prompt_tokens + ending.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": ending.cached_tokens},
+    }

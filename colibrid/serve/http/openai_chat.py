@@ -1,0 +1,230 @@
+"""POST /v1/chat/completions."""
+
+import json
+import secrets
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from colibrid.families.calls import Message, Tool, ToolCall
+from colibrid.serve.http.delivery import Exchange, Json
+from colibrid.serve.http.fields import ToolName, convert, only_text, read_body, tools_named
+from colibrid.serve.http.grammar import Shape
+from colibrid.serve.http.openai import Alternatives, Body, Envelope, token_text
+from colibrid.serve.http.problem import Problem
+from colibrid.serve.http.prompting import Conversation, Limits, Prompter
+from colibrid.serve.http.reply import Piece
+
+_Length = Annotated[int, msgspec.Meta(ge=1)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class _Part(msgspec.Struct):
+    type: str
+    text: str = ""
+    refusal: str = ""
+
+
+class _CalledFunction(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(msgspec.Struct):
+    function: _CalledFunction
+    id: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+
+class _Function(msgspec.Struct):
+    name: ToolName
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Tool(msgspec.Struct):
+    function: _Function
+    type: Literal["function"] = "function"
+
+
+class _NamedChoice(msgspec.Struct, tag="function"):
+    function: _Function
+
+
+class _AllowedTools(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _AllowedChoice(msgspec.Struct, tag="allowed_tools"):
+    allowed_tools: _AllowedTools
+
+
+class _Reasoning(msgspec.Struct):
+    effort: _Effort | None = None
+    enabled: bool | None = None
+
+
+class _Thinking(msgspec.Struct):
+    type: str
+
+
+class _ChatBody(Body, kw_only=True):
+    messages: list[_Message]
+    max_tokens: _Length | None = None
+    max_completion_tokens: _Length | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tools: list[dict[str, Any]] = msgspec.field(default_factory=list)  # templates show them as sent
+    tool_choice: Literal["none", "auto", "required"] | _NamedChoice | _AllowedChoice = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    # Clients switch reasoning in the dialect of whichever server they were written for.
+    reasoning_effort: _Effort | None = None
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    thinking: _Thinking | None = None
+    enable_thinking: bool | None = None
+
+
+def exchange(prompter: Prompter, raw: bytes) -> Exchange:
+    body = read_body(raw, _ChatBody)
+    if body.top_logprobs and not body.logprobs:
+        raise Problem("top_logprobs needs logprobs to be true", param="top_logprobs")
+    shape = _shape(body)
+    usable = {tool.name for tool in shape.tools}
+    effort = body.reasoning_effort or body.reasoning.effort
+    conversation = Conversation(
+        messages=[_message(message) for message in body.messages],
+        # A forced call keeps every tool in the prompt, and so its cached prefix.
+        definitions=[
+            {key: value for key, value in tool.items() if key in ("type", "function")}
+            for tool in body.tools
+            if shape.must_call or tool["function"]["name"] in usable
+        ],
+        shape=shape,
+        thinking=_thinking(body, effort),
+        effort=effort,
+        continuing=body.continue_final_message,
+        template_args=body.chat_template_kwargs,
+    )
+    limits = Limits(
+        knobs=body,
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        stops=body.stops,
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+    return Exchange(prompter.chat(conversation, limits), _ChatCompletion(prompter.model, body), body.stream)
+
+
+def _thinking(body: _ChatBody, effort: str | None) -> bool | None:
+    switches = (
+        body.enable_thinking,
+        body.reasoning.enabled,
+        body.thinking.type != "disabled" if body.thinking else None,
+        effort != "none" if effort else None,
+    )
+    return next((switch for switch in switches if switch is not None), None)
+
+
+def _shape(body: _ChatBody) -> Shape:
+    functions = [tool.function for tool in convert(body.tools, list[_Tool], "tools")]
+    tools = [Tool(function.name, function.parameters or {}, bool(function.strict)) for function in functions]
+    must_call, single_call = body.tool_choice == "required", not body.parallel_tool_calls
+    match body.tool_choice:
+        case "none":
+            tools = []
+        case _NamedChoice(function):
+            tools, must_call, single_call = tools_named(tools, [function.name]), True, True
+        case _AllowedChoice(allowed):
+            tools = tools_named(tools, [tool.function.name for tool in allowed.tools])
+            must_call = allowed.mode == "required"
+    return Shape(schema=body.schema, tools=tools, must_call=must_call, single_call=single_call)
+
+
+def _message(message: _Message) -> Message:
+    shown = {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": _text(message.content or ""),
+        "name": message.name,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+        "tool_calls": [_earlier_call(call) for call in message.tool_calls] if message.tool_calls else None,
+        "tool_call_id": message.tool_call_id,
+    }
+    return {key: value for key, value in shown.items() if value is not None}
+
+
+def _text(content: str | list[_Part]) -> str:
+    if isinstance(content, str):
+        return content
+    for part in content:
+        if part.type not in ("text", "refusal"):
+            raise only_text(part.type)
+    return "".join(part.text or part.refusal for part in content)
+
+
+def _earlier_call(call: _Call) -> Json:
+    name, arguments = call.function.name, call.function.arguments or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
+        except msgspec.DecodeError as error:
+            message = f"the arguments of an earlier call to {name!r} are not a JSON object: {error}"
+            raise Problem(message, param="messages") from error
+    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class _ChatCompletion(Envelope):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, model: str, body: _ChatBody) -> None:
+        super().__init__(model, body)
+        self._scored = body.logprobs
+        self._calls_sent = 0
+
+    def opening(self) -> bytes:
+        return self.chunk({"delta": {"role": "assistant", "content": ""}, "logprobs": None})
+
+    def whole_choice(self, piece: Piece) -> Json:
+        message: Json = {"role": "assistant", "content": piece.text or (None if piece.calls else "")}
+        if piece.reasoning:
+            message["reasoning_content"] = piece.reasoning
+        if piece.calls:
+            message["tool_calls"] = [_new_call(call) for call in piece.calls]
+        return {"message": message, "logprobs": _logprobs(piece) if self._scored else None}
+
+    def chunk_choice(self, piece: Piece) -> Json:
+        calls = [{"index": index, **_new_call(call)} for index, call in enumerate(piece.calls, self._calls_sent)]
+        self._calls_sent += len(calls)
+        delta = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
+        return {
+            "delta": {key: value for key, value in delta.items() if value},
+            "logprobs": _logprobs(piece) if piece.scores else None,
+        }
+
+
+def _new_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+def _logprobs(piece: Piece) -> Json:
+    def entry(spelling: bytes, logprob: float | None) -> Json:
+        return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}
+
+    content = [
+        entry(score.spelling, score.logprob) | {"top_logprobs": [entry(*other) for other in score.alternatives]}
+        for score in piece.scores
+    ]
+    return {"content": content, "refusal": None}

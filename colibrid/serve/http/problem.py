@@ -1,0 +1,30 @@
+"""Why a request was not answered, before either API gives that its own shape."""
+
+from colibrid.engine.request import Failed, Refused
+
+RETRY_AFTER_S = 5
+
+_STATUS = {"QUEUE_FULL": 429, "IO_ERROR": 500, "INTERNAL": 500, "CANCELLED": 503, "SHUTTING_DOWN": 503}
+_CODE = {"CONTEXT_EXCEEDED": "context_length_exceeded"}
+
+
+class Problem(Exception):
+    def __init__(self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.code = code
+        self.param = param
+
+    @classmethod
+    def from_engine(cls, cause: Refused | Failed) -> "Problem":
+        message = cause.detail or cause.code.lower().replace("_", " ")
+        if cause.code == "CONTEXT_EXCEEDED":
+            message = f"prompt is too long: {message}"  # agents look for these words, and compact their history
+        return cls(message, status=_STATUS.get(cause.code, 400), code=_CODE.get(cause.code, cause.code.lower()))
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": str(RETRY_AFTER_S)} if self.status in (429, 503) else {}
