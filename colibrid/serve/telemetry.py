@@ -6,20 +6,23 @@ import platform
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
-from colibrid.engine.engine import Engine
 from colibrid.engine.request import Done
 from colibrid.engine.status import DriveStatus, ExpertMap, Status
 from colibrid.options import GB
 from colibrid.serve import replies
 
+if TYPE_CHECKING:  # `colibrid status` prints the drive counters, and must not load the engine for that
+    from colibrid.engine.engine import Engine
+
 
 class Telemetry:
     """One for each connection, since HITS covers the time since that connection's last."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._routed = engine.expert_map().routed.copy()
 
