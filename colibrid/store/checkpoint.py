@@ -62,7 +62,7 @@ class Checkpoint:
     def shards_of(self, sources: Iterable[Source]) -> set[str]:
         if self._index is None:
             return {SINGLE_FILE}
-        shards = set()
+        shards: set[str] = set()
         for source in sources:
             if source.name not in self._index:
                 raise FormatError(f"{self._folder / INDEX}: lists no tensor {source.name}")
@@ -182,7 +182,8 @@ def _read_index(path: Path) -> dict[str, str]:
 def _fp8_block(config: Path) -> tuple[int, int] | None:
     """The block of an FP8 checkpoint that has one. Refuses every other kind of quantisation."""
     try:
-        quantization = msgspec.json.decode(read_capped(config, MAX_JSON_BYTES), type=_Config).quantization_config
+        text = read_capped(config, MAX_JSON_BYTES).decode("utf-8-sig")
+        quantization = msgspec.json.decode(text, type=_Config).quantization_config
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{config}: {error}") from error
     if quantization is None:
@@ -208,4 +209,4 @@ def _fp8_block(config: Path) -> tuple[int, int] | None:
 def _fp8_values() -> Floats:
     from ml_dtypes import float8_e4m3fn
 
-    return np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
+    return np.asarray(np.arange(256, dtype=np.uint8).view(float8_e4m3fn), np.float32)

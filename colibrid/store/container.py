@@ -9,7 +9,7 @@ import msgspec
 
 from colibrid.errors import FormatError, StorageError, UnsupportedError
 from colibrid.extensions.formats import Encoding, Format
-from colibrid.families.registry import Blueprint
+from colibrid.families.blueprint import Blueprint
 from colibrid.families.tensors import ExpertBank, Source, TensorSpec
 from colibrid.store.catalog import Catalog, Extent, Record
 from colibrid.store.container_formats import matrix_format

@@ -12,7 +12,7 @@ import msgspec
 
 from colibrid.errors import ColibridError, SettingError
 from colibrid.extensions.formats import Format
-from colibrid.families.registry import Blueprint
+from colibrid.families.blueprint import Blueprint
 from colibrid.families.tensors import Source
 from colibrid.store.catalog import SECTOR
 from colibrid.store.files import exclusive, part_path, publish, require_space, storage_errors

@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 from huggingface_hub.hf_api import RepoFile
-from tqdm import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 from colibrid.errors import StorageError
 from colibrid.store.checkpoint import INDEX
@@ -73,9 +73,8 @@ def download_config(repo: str) -> Path:
 def _reporter(task: str, progress: Progress | None) -> Any:
     """The hub's client reports only to a tqdm class."""
 
-    class Reporter(tqdm):  # type: ignore[misc]
+    class Reporter(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs.pop("name", None)
             super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
 
         def display(self, *args: Any, **kwargs: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from colibrid.extensions.formats import Encoding, Format, round_up
-from colibrid.families.registry import Blueprint
+from colibrid.families.blueprint import Blueprint
 from colibrid.families.tensors import ExpertBank, Source, TensorSpec
 from colibrid.store.catalog import SECTOR
 from colibrid.store.encodings import dense_encoding, expert_encodings

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from colibrid.errors import FormatError, StorageError
-from colibrid.families.registry import Blueprint, describe
+from colibrid.families.blueprint import Blueprint
+from colibrid.families.registry import describe
 from colibrid.options import Options
 from colibrid.store.catalog import Catalog
 from colibrid.store.container import is_container, open_container, scan_headers

@@ -8,7 +8,7 @@ import xxhash
 
 from colibrid.errors import FormatError, StorageError
 from colibrid.extensions.formats import Encoding, Format, round_up
-from colibrid.families.registry import Blueprint
+from colibrid.families.blueprint import Blueprint
 from colibrid.store.catalog import SECTOR, Catalog, Extent, Record, Shard
 from colibrid.store.files import is_plain_name, storage_errors
 from colibrid.store.layout import MAX_BLOCK, expert_name

@@ -1,0 +1,93 @@
+"""As much of the Hugging Face hub as a download needs, on loopback."""
+
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+REPO = "tiny/model"
+
+
+class MockHub(ThreadingHTTPServer):
+    """Serves one folder as REPO."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder = folder
+        self.commit = "1" * 40
+        self.requests = 0
+        self.downloads: list[str] = []
+        self.allow: Callable[[str], bool] = lambda name: True  # called before each download
+
+    def environment(self, home: Path) -> dict[str, str]:
+        """For a process that uses this hub and an empty cache."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "COLI_"))}
+        return inherited | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(home),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
+            "no_proxy": "127.0.0.1",
+        }
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: MockHub
+
+    def do_GET(self) -> None:
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests += 1
+        files = {file.name: file for file in hub.folder.iterdir()}
+        name = path.rpartition("/")[2]
+        if path.startswith(f"/api/models/{REPO}/tree/"):
+            tree = [
+                {"type": "file", "path": name, "size": file.stat().st_size, "oid": _blob_id(file.read_bytes())}
+                for name, file in files.items()
+            ]
+            self._reply(200, json.dumps(tree).encode())
+        elif path.startswith(f"/api/models/{REPO}"):
+            info = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": name} for name in files]}
+            self._reply(200, json.dumps(info).encode())
+        elif not path.startswith(f"/{REPO}/resolve/"):
+            self._reply(404, b"", "RepoNotFound")
+        elif name not in files or (self.command == "GET" and not hub.allow(name)):
+            self._reply(404, b"", "EntryNotFound")
+        else:
+            if self.command == "GET":
+                hub.downloads.append(name)
+            self._reply(200, files[name].read_bytes())
+
+    do_HEAD = do_GET
+
+    def _reply(self, status: int, body: bytes, error: str | None = None) -> None:
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", f'"{_blob_id(body)}"')
+        self.send_header("X-Repo-Commit", self.server.commit)
+        if error:
+            self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+def _blob_id(data: bytes) -> str:
+    return hashlib.sha1(data).hexdigest()
+
+
+@contextmanager
+def mock_hub(folder: Path) -> Iterator[MockHub]:
+    with MockHub(folder) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
