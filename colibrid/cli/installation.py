@@ -133,9 +133,9 @@ def closed_to_service(folders: Sequence[Path]) -> Path | None:
 
 def _http_peers(address: str) -> str:
     host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and 1024 <= int(port) <= 65535):
-        raise SettingError(f"--http takes HOST:PORT, and a service's port is from 1024 to 65535, not {address!r}")
+    if not (port.isdecimal() and 1024 <= int(port) <= 65535):
+        raise SettingError(f"--http takes PORT or HOST:PORT, for a service from 1024 to 65535, not {address!r}")
     with suppress(ValueError):
-        if host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback:
+        if host in ("", "localhost") or ipaddress.ip_address(host.strip("[]")).is_loopback:
             return "localhost"
     return "any"

@@ -53,6 +53,8 @@ def install(
         print("wrote" if file.write() else "kept ", file.path)
     if not for_user and (closed := closed_to_service([folder, *options.mirrors, *options.shard_dirs])):
         print(f"warning: the mode of {closed} keeps the user {ACCOUNT} out; `chmod o+rX` lets it in", file=sys.stderr)
+    if "any" in service.http_peers:
+        print(f"warning: {http} is open to other machines: set COLIBRID_API_KEY in {service.name}.env", file=sys.stderr)
     print(_next_steps(service))
 
 

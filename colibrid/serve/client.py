@@ -42,7 +42,11 @@ class LoadFailed(DaemonError):
 
 
 class Disconnected(DaemonError):
-    """The connection ended, timed out or carried something other than the protocol."""
+    """The connection ended, or carried something other than the protocol."""
+
+
+class Silent(Disconnected):
+    """The timeout passed."""
 
 
 class RequestFailed(DaemonError):
@@ -240,7 +244,7 @@ class Client:
         try:
             yield
         except TimeoutError as error:
-            raise Disconnected(f"{self.path}: no answer in {self._socket.gettimeout():g} s") from error
+            raise Silent(f"{self.path}: no answer in {self._socket.gettimeout():g} s") from error
         except (EOFError, ConnectionError) as error:
             raise Disconnected(f"{self.path}: the daemon closed the connection") from error
         except (ValueError, IndexError) as error:
