@@ -101,19 +101,19 @@ class TaggedPairs:
     closer = "</tool_call>"
     tags: tuple[str, ...] = (*TaggedJson.tags, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 
-    _PAIR = re.compile(r"(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(?:<arg_key>|\Z)", re.DOTALL)
+    _PAIR = re.compile(r"(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(<arg_key>|\Z)", re.DOTALL)
 
     def parse(self, body: str) -> list[ToolCall]:
-        name, has_pairs, pairs = body.partition("<arg_key>")
+        name, more, pairs = body.partition("<arg_key>")
         if len(name.split()) != 1:
             raise ValueError("a call starts with the name of a tool")
         arguments: dict[str, Any] = {}
         position = 0
-        while has_pairs and (position < len(pairs) or not arguments):
+        while more:
             if not (pair := self._PAIR.match(pairs, position)):
                 raise ValueError("an argument is unfinished")
             arguments[pair[1].strip()] = BareText(pair[2])
-            position = pair.end()
+            position, more = pair.end(), pair[3]
         return [ToolCall(name.strip(), arguments)]
 
     def grammar(self, tools: Sequence[Tool], *, single: bool) -> str:
@@ -125,6 +125,7 @@ class TaggedPairs:
 
     def _pair_rules(self, tool: Tool) -> Iterator[str]:
         definitions = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
+        required = tool.parameters.get("required")
         for key, schema in _properties(tool).items():
             options = list(_alternatives(schema, tool.parameters))
             words = [word for option in options for word in _listed_values(option)]
@@ -136,7 +137,7 @@ class TaggedPairs:
             else:
                 value = json_rule({**definitions, **schema}, strict=tool.strict) + ' "</arg_value>"'
             label = json.dumps(f"<arg_key>{key}</arg_key>", ensure_ascii=False)
-            optional = "" if key in tool.parameters.get("required", ()) else "?"
+            optional = "" if isinstance(required, list) and key in required else "?"
             yield f'("\\n"? {label} "\\n"? "<arg_value>" {value}){optional}'
 
 
@@ -162,7 +163,7 @@ def json_rule(schema: Schema, *, strict: bool) -> str:
 
 def _decode(text: str) -> Any:
     try:
-        return msgspec.json.decode(text)
+        return msgspec.json.decode(text.encode())
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from error
 

@@ -1,0 +1,168 @@
+import json
+from itertools import groupby
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from colibrid.families.calls import Tool, ToolCall
+from colibrid.families.syntax import GLM, GRANITE, PLAIN, QWEN, Reasoning, ReplyParser, Stage, Text
+
+quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+with_calls = pytest.mark.parametrize("syntax", [GRANITE, QWEN, GLM], ids=["granite", "qwen", "glm"])
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "count": {"type": "integer"},
+        "ratio": {"type": "number"},
+        "flag": {"type": "boolean"},
+        "items": {"type": "array"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "code": {"$ref": "#/$defs/Code"},
+        "loop": {"$ref": "#/properties/loop"},
+    },
+    "$defs": {"Code": {"enum": ["1", "2"]}},
+}
+TOOLS = [Tool("f", SCHEMA)]
+
+
+def parse(syntax, chunks, stage=None, tools=TOOLS):
+    parser = ReplyParser(syntax, stage or syntax.stage_after(""), tools)
+    parts = [part for chunk in chunks for part in parser.feed(chunk)] + parser.feed("", final=True)
+    joined = []
+    for kind, run in groupby(parts, key=type):
+        members = list(run)
+        joined += members if kind is ToolCall else [kind("".join(part.text for part in members))]
+    return joined
+
+
+def spell(syntax, calls):
+    objects = [{"name": call.name, "arguments": call.arguments} for call in calls]
+    if syntax is GRANITE:
+        return "<|tool_call|>" + json.dumps(objects)
+    if syntax is QWEN:
+        return "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in objects)
+
+    def pair(key, value):
+        return (
+            f"<arg_key>{key}</arg_key><arg_value>{value if isinstance(value, str) else json.dumps(value)}</arg_value>"
+        )
+
+    return "".join(
+        f"<tool_call>{c.name}{''.join(pair(*item) for item in c.arguments.items())}</tool_call>" for c in calls
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "expected"),
+    [
+        ("assistant\n", "<think>\nHm.\n\nSo.\n</think>\n\nYes. ", [Reasoning("Hm.\n\nSo."), Text("Yes. ")]),
+        ("assistant\n", "\nYes, <think> is a tag.", [Text("Yes, <think> is a tag.")]),
+        ("assistant\n", "<think>\n\n</think>\n\nYes.", [Text("Yes.")]),
+        ("assistant\n", "<thi", [Text("<thi")]),
+        ("assistant<think>", "Hm.</think>Yes.", [Reasoning("Hm."), Text("Yes.")]),
+        ("assistant<think>\n", "Use <tool_call> or</th", [Reasoning("Use <tool_call> or</th")]),
+        ("<think></think>", "\n<think>Yes.", [Text("<think>Yes.")]),
+    ],
+)
+def test_reasoning_is_taken_apart_from_the_answer(prompt, reply, expected):
+    assert parse(QWEN, reply, QWEN.stage_after(prompt)) == expected
+
+
+@with_calls
+@quick
+@given(
+    st.lists(
+        st.fixed_dictionaries(
+            {},
+            optional={
+                "text": st.text() | st.sampled_from(["12", "null", '"x"', " a\n", "</tool_call>", "</arg_value>"]),
+                "count": st.integers(-(2**63), 2**63),
+                "ratio": st.floats(allow_nan=False, allow_infinity=False),
+                "flag": st.booleans(),
+                "items": st.lists(st.text(max_size=3) | st.none(), max_size=3),
+                "note": st.sampled_from([None, "7"]),
+                "code": st.just("2"),
+            },
+        ),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_calls_are_read_back_exactly(syntax, argument_sets):
+    calls = [ToolCall("f", arguments) for arguments in argument_sets]
+    parsed = parse(syntax, "Let me see.\n\n" + spell(syntax, calls) + "\n")
+    assert repr(parsed) == repr([Text("Let me see."), *calls])  # 1 equals True, but not in a repr
+
+
+@with_calls
+def test_arguments_take_the_types_of_the_schema(syntax):
+    spelt = {"text": 12, "count": "3", "ratio": "2", "flag": "true", "items": "[1]", "note": "5", "loop": "x"}
+    typed = {"text": "12", "count": 3, "ratio": 2, "flag": True, "items": [1], "note": "5", "loop": "x"}
+    assert repr(parse(syntax, [spell(syntax, [ToolCall("f", spelt)])])) == repr([ToolCall("f", typed)])
+
+
+@with_calls
+def test_what_does_not_fit_is_left_for_the_client_to_judge(syntax):
+    calls = [ToolCall("f", {"count": "many", "flag": "[]"}), ToolCall("unknown", {"a": [1], "b": "word"})]
+    assert parse(syntax, [spell(syntax, calls)]) == calls
+
+
+def test_glm_calls_may_be_laid_out_in_lines():
+    reply = (
+        "\n<tool_call>f\n<arg_key>count</arg_key>\n<arg_value>3</arg_value>\n</tool_call>\n<tool_call>g\n</tool_call>"
+    )
+    assert parse(GLM, reply) == [ToolCall("f", {"count": 3}), ToolCall("g", {})]
+
+
+@with_calls
+def test_a_call_cut_off_anywhere_comes_out_as_text(syntax):
+    reply = "So: " + spell(syntax, [ToolCall("f", {"text": "x", "count": 1})])
+    for length in range(1, len(reply)):
+        assert parse(syntax, reply[:length]) == [Text(reply[:length])]
+
+
+@pytest.mark.parametrize(
+    ("syntax", "reply"),
+    [
+        (GRANITE, "<|tool_call|>[]"),
+        (GRANITE, "<|tool_call|>" + "[" * 100_000),
+        (QWEN, '<tool_call>{"name": 1}</tool_call> after'),
+        (QWEN, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        (QWEN, '<tool_call>{"name": "f", "arguments": {"ratio": NaN}}</tool_call>'),
+        (GLM, "<tool_call></tool_call>"),
+        (GLM, "<tool_call>f<arg_key></tool_call>"),
+        (GLM, "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value><arg_key></tool_call>"),
+    ],
+    ids=range(8),
+)
+def test_a_malformed_call_comes_out_as_text(syntax, reply):
+    assert parse(syntax, [reply]) == [Text(reply)]
+
+
+@with_calls
+def test_without_tools_a_call_is_text(syntax):
+    reply = spell(syntax, [ToolCall("f", {})])
+    assert parse(syntax, reply, tools=()) == [Text(reply)]
+
+
+@with_calls
+@quick
+@given(st.data())
+def test_the_parts_do_not_depend_on_where_the_stream_is_cut(syntax, data):
+    call = spell(syntax, [ToolCall("f", {"text": "x"})])
+    fragments = st.sampled_from([*syntax.tags, call, call[:-3], "<", "</", "think>", "f", " ", "\n", "{}"])
+    reply = "".join(data.draw(st.lists(fragments, max_size=12)))
+    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(reply))))), len(reply)]
+    stage = syntax.stage_after(data.draw(st.sampled_from(["", "<think>", "</think>"])))
+    whole = parse(syntax, [reply], stage)
+    assert parse(syntax, reply, stage) == whole
+    assert parse(syntax, [reply[cuts[i] : cuts[i + 1]] for i in range(len(cuts) - 1)], stage) == whole
+
+
+def test_text_is_released_as_soon_as_it_cannot_be_a_tag():
+    parser = ReplyParser(QWEN, Stage.ANSWER, TOOLS)
+    assert [parser.feed(chunk) for chunk in ("a <to", "ol", "s")] == [[Text("a")], [], [Text(" <tools")]]
+    assert ReplyParser(PLAIN, Stage.ANSWER).feed(" <think> ") == [Text(" <think> ")]
