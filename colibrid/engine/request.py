@@ -1,6 +1,6 @@
 """What a caller asks of the engine, and the events that come back."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -75,6 +75,9 @@ class Request:
     reuse_prefix: bool = True
     constraint: Constraint | None = None
     client: Hashable = None  # admission is fair between clients
+    chunk: int | None = None  # prompt tokens per pass, if fewer than the engine's
+    # Called on the compute thread with the logits of every prompt position, in blocks that it must not keep.
+    on_logits: Callable[[NDArray[np.float32]], None] | None = None
 
 
 @dataclass(frozen=True, slots=True)

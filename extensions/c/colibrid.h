@@ -1,0 +1,170 @@
+/* What the Cython layer calls. It has checked every shape, so nothing here can fail.
+ *
+ * One rule holds throughout: the operations that make an output value, and their order, depend only on
+ * that token's inputs. They never depend on the thread, the batch or the neighbouring tokens.
+ */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { TILE_ROWS = 32, PAGE_TOKENS = 64, MAX_COLS = 65536, MAX_EXPERTS = 4096 };
+
+/* pool.c */
+
+typedef struct Pool Pool;
+typedef void (*Task)(const void *job, int begin, int end, int thread);
+
+Pool *pool_create(int threads);
+void pool_destroy(Pool *pool);
+int pool_threads(const Pool *pool);
+/* Runs `task` over [0, count) in ranges of `grain` or more, the caller's thread included. */
+void pool_run(Pool *pool, Task task, const void *job, int count, int grain);
+
+/* dispatch.c */
+
+/* The instruction sets that this CPU runs, best first; NULL past the last. */
+const char *isa_supported(int index);
+void isa_select(int index);
+const char *isa_name(void);
+/* Integer multiply-adds per second, with every thread running the inner loop from registers. */
+double isa_peak(Pool *pool, int rounds);
+/* Bytes per second, with every thread reading its part of `memory`. */
+double isa_bandwidth(Pool *pool, const uint8_t *memory, ptrdiff_t size);
+
+/* matrix.c */
+
+enum Format { F32, F16, BF16, Q8, Q4, GROUPED8, GROUPED4 };
+
+typedef struct {
+    const uint8_t *data;
+    int format, rows, cols, group;
+} Matrix;
+
+void matrix_encode(const Matrix *shape, const float *values, uint8_t *out);
+void matrix_retile(const Matrix *shape, const uint8_t *values, const uint8_t *scales, uint8_t *out);
+void matrix_row(const Matrix *matrix, int row, float scale, float *out);
+
+/* products.c */
+
+typedef struct {
+    float *data;
+    ptrdiff_t stride; /* in floats */
+    int count, width;
+} Rows;
+
+/* The form that activations take for each kind of matrix. */
+enum Coding { PLAIN, ROTATED, BLOCKS, CODINGS };
+
+typedef struct {
+    uint8_t *data;
+    ptrdiff_t stride; /* in bytes */
+} Coded;
+
+typedef struct {
+    Rows source;
+    int coding;
+    Coded target;
+} Conversion;
+
+/* For each i < count: out[out_rows[i]] (+)= (matrix x[in_rows[i]] + bias) * scale * weights[i].
+ * With a gate, "matrix x" is silu(gate x) * (matrix x). NULL rows mean i, and NULL weights 1. */
+typedef struct {
+    Matrix matrix, gate;
+    Coded input[CODINGS];
+    const int32_t *in_rows, *out_rows;
+    const float *weights, *bias;
+    float *out;
+    ptrdiff_t out_stride;
+    float scale;
+    int count, accumulate;
+} Product;
+
+int coding_of(int format);
+ptrdiff_t coded_stride(int coding, int cols);
+Matrix matrix_slice(Matrix matrix, int first_row, int rows);
+/* All sources have the same number of rows. */
+void convert_rows(Pool *pool, const Conversion *conversions, int count);
+void run_products(Pool *pool, const Product *products, int count);
+/* For products of equal height that add into the same rows: each output receives them in order. */
+void run_products_in_order(Pool *pool, const Product *products, int count);
+
+/* rows.c */
+
+typedef struct {
+    int heads, first, dims; /* which values of each head turn */
+    int pairs;              /* (2i, 2i + 1) rather than (i, i + dims / 2) */
+} Rotation;
+
+/* Each run of `span` values is normalised apart. A bias makes it a LayerNorm. */
+void normalise_rows(Pool *pool, Rows in, Rows out, const float *weight, const float *bias, int span, float eps);
+void fill_angles(Pool *pool, Rows angles, const int32_t *positions, float theta);
+void rotate_rows(Pool *pool, Rows rows, Rows angles, Rotation rotation);
+void clamp_rows(Rows rows, float limit);
+void add_row(float *sum, const float *row, int width);
+
+/* attention.c */
+
+/* One kind of cached vector in one layer. In a page it is [heads][PAGE_TOKENS][width], or
+ * [heads][width][PAGE_TOKENS] when transposed. */
+typedef struct {
+    ptrdiff_t offset;
+    int heads, width, transposed, half;
+} Plane;
+
+typedef struct {
+    const int32_t *positions;
+    uint8_t *const *const *pages; /* each row's page table */
+    int consecutive;              /* the rows are successive tokens of one sequence */
+} Tokens;
+
+typedef struct {
+    Tokens tokens;
+    Rows queries, out;
+    Plane keys, values;
+    int heads;
+    float scale;
+    const int32_t *chosen; /* NULL, or the `chosen_count` positions that each token attends to */
+    ptrdiff_t chosen_stride;
+    int chosen_count;
+} Attention;
+
+typedef struct {
+    Tokens tokens;
+    Rows queries, head_weights;
+    Plane keys;
+    Rows scores; /* scratch, a row per thread */
+    int32_t *chosen;
+    ptrdiff_t chosen_stride;
+    int chosen_count;
+} Indexing;
+
+void store_rows(Pool *pool, Tokens tokens, Rows rows, Plane plane);
+void run_attention(Pool *pool, const Attention *attention);
+void run_indexer(Pool *pool, const Indexing *indexing);
+
+/* routing.c */
+
+typedef struct {
+    const float *bias; /* NULL: softmax scores; else sigmoid scores, chosen with this added */
+    int top_k, groups, top_groups, renormalise;
+    float scale;
+} Routing;
+
+/* Writes top_k experts and weights a row, best first. */
+void route_rows(Pool *pool, Rows logits, const Routing *routing, int32_t *experts, float *weights);
+
+/* sampling.c */
+
+typedef struct {
+    float temperature, top_p, min_p;
+    int top_k;
+    uint64_t seed, position;
+} Sampler;
+
+/* The k best of `count` scores, ties to the lowest index, in index order. */
+void select_top(const float *scores, int count, int k, int32_t *chosen);
+void sort_best_first(const float *scores, int32_t *indices, int count, uint64_t *scratch);
+float log_sum_exp(const float *logits, int count, float *scratch);
+/* `scratch` holds 2 * count values. */
+int sample_token(const float *logits, int count, const Sampler *sampler, uint64_t *scratch);

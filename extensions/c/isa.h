@@ -1,0 +1,120 @@
+/* The table of kernels that each instruction set fills, and the layouts that they agree on.
+ *
+ * Each isa_*.c defines a few vector primitives and includes simd/table.h, which builds the kernels from them.
+ */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "colibrid.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+#define PRAGMA(text) _Pragma(#text)
+
+/* One build holds every instruction set, so the targets are set per file and not by compiler flags. */
+#ifdef __clang__
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
+#define END_TARGET
+#endif
+
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define HAVE_AVXVNNI 1
+#endif
+
+enum { QUERY_BLOCK = 48 };
+
+/* Query rows that share one KV head, and so each block of keys. */
+typedef struct {
+    const Attention *attention;
+    uint8_t *const *pages;
+    const int32_t *chosen;
+    int last_position, kv_head, count;
+    const float *queries[QUERY_BLOCK];
+    float *out[QUERY_BLOCK];
+    int key_counts[QUERY_BLOCK]; /* ascending */
+} QueryBlock;
+
+typedef struct {
+    const char *name;
+    void (*multiply)(const Product *product, int tile);
+    void (*code_rotated)(const float *row, int cols, uint8_t *out);
+    void (*code_blocks)(const float *row, int cols, uint8_t *out);
+    void (*hadamard)(const float *row, int cols, float *out);
+    float (*quantise_nibbles)(const float *rotated, int cols, uint8_t *out);
+    void (*interleave)(const uint8_t *rows, ptrdiff_t row_bytes, int count, int cols, int four_bit, uint8_t *out);
+    void (*normalise)(const float *row, int count, const float *weight, const float *bias, float eps, float *out);
+    void (*rotate)(float *head, const float *angles, int dims, int pairs);
+    void (*to_half)(const float *row, int count, uint16_t *out);
+    float (*maximum)(const float *row, int count);
+    float (*exponentials)(const float *row, int count, float shift, float scale, float *out);
+    void (*attend)(const QueryBlock *block);
+    void (*index_scores)(const Indexing *indexing, int token, float *scores);
+    int64_t (*spin_dots)(int rounds);
+    void (*read_memory)(const uint8_t *memory, ptrdiff_t size);
+} Isa;
+
+extern const Isa *isa;
+extern const Isa isa_portable, isa_avx2, isa_avxvnni, isa_avx512, isa_neon;
+
+/* What a nibble stands for. Q4's levels are the Lloyd-Max points of a normal distribution. */
+static const int8_t Q4_LEVELS[16] = {-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127};
+static const int8_t GROUPED4_LEVELS[16] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+
+INLINE int least(int a, int b) { return a < b ? a : b; }
+INLINE int most(int a, int b) { return a > b ? a : b; }
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+INLINE int padded(int cols) { return ceil_div(cols, 32) * 32; }
+INLINE int is_four_bit(int format) { return format == Q4 || format == GROUPED4; }
+INLINE int float_size(int format) { return format == F32 ? 4 : 2; }
+INLINE int scales_per_row(const Matrix *m) { return m->group ? ceil_div(padded(m->cols), m->group) : 1; }
+
+/* A quantised tile is float scales[scales_per_row][TILE_ROWS], then for every 4 columns [TILE_ROWS][4] bytes,
+ * each the weight plus 128. At 4 bits, rows r and r + 16 share those bytes: low nibble, then high. */
+INLINE ptrdiff_t tile_scale_bytes(const Matrix *m) { return (ptrdiff_t)scales_per_row(m) * TILE_ROWS * 4; }
+
+INLINE ptrdiff_t tile_bytes(const Matrix *m) {
+    if (m->format <= BF16) return (ptrdiff_t)TILE_ROWS * m->cols * float_size(m->format);
+    return tile_scale_bytes(m) + (ptrdiff_t)TILE_ROWS * padded(m->cols) / (is_four_bit(m->format) ? 2 : 1);
+}
+
+/* A coded row is padded(cols) signed bytes and then its Blocks: one if ROTATED, one per 32 columns if BLOCKS.
+ * An offset cancels the 128 in the weights, on instruction sets that multiply them unsigned. */
+typedef struct {
+    float scale;
+    int32_t offset, half_offsets[2];
+} Block;
+
+INLINE float float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+INLINE uint32_t bits_from_float(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return bits;
+}
+
+INLINE float load_float(const uint8_t *values, int index, int format) {
+    if (format == F32) return ((const float *)values)[index];
+    uint32_t bits = ((const uint16_t *)values)[index];
+    if (format == BF16) return float_from_bits(bits << 16);
+    return float_from_bits((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
+}
+
+/* Rounds to nearest even. `value` is within the half range. */
+INLINE uint16_t half_from_float(float value) {
+    uint32_t sign = bits_from_float(value) >> 16 & 0x8000, bits = bits_from_float(fabsf(value));
+    if (bits < 0x38800000) return sign | (bits_from_float(fabsf(value) + 0.5f) - 0x3f000000);
+    return sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+INLINE ptrdiff_t plane_head_offset(const Plane *plane, int head) {
+    return plane->offset + (ptrdiff_t)head * plane->width * PAGE_TOKENS * (plane->half ? 2 : 4);
+}

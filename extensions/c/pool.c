@@ -1,0 +1,157 @@
+/* A pool whose threads claim ranges of a job from one atomic word.
+ *
+ * A job ends when its ranges are done, not when every thread has reported, so a thread that the
+ * scheduler has set aside delays nobody unless it holds a range.
+ */
+#define _GNU_SOURCE
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "colibrid.h"
+
+/* Long enough to span the Python between two kernels, and short beside a disk read. */
+enum { SPIN_NANOSECONDS = 150000, PAUSES_PER_YIELD = 64 };
+
+typedef struct {
+    Pool *pool;
+    pthread_t handle;
+    int index;
+} Worker;
+
+struct Pool {
+    _Alignas(64) _Atomic uint64_t unclaimed; /* count << 32 | next */
+    Task task; /* read only while holding a range, so never while it is replaced */
+    const void *job;
+    _Atomic int grain;
+    _Alignas(64) _Atomic int unfinished;
+    _Atomic int caller_asleep;
+    _Alignas(64) _Atomic int epoch, sleepers, closing;
+    int threads, started;
+    Worker workers[];
+};
+
+static void futex_wait(_Atomic int *word, int expected) { syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL); }
+static void futex_wake(_Atomic int *word, int count) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, count); }
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static int has_work(Pool *pool) {
+    uint64_t state = atomic_load(&pool->unclaimed);
+    return (uint32_t)state < state >> 32;
+}
+
+static int is_finished(Pool *pool) { return !atomic_load(&pool->unfinished); }
+
+/* Yielding lets drive readers, or the holder of the last range, have this core. */
+static int spin_until(int (*ready)(Pool *), Pool *pool) {
+    for (int64_t deadline = 0;; sched_yield()) {
+        for (int i = 0; i < PAUSES_PER_YIELD; i++) {
+            if (ready(pool)) return 1;
+#if defined(__x86_64__)
+            __builtin_ia32_pause();
+#elif defined(__aarch64__)
+            __asm__ volatile("isb");
+#endif
+        }
+        if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
+        else if (nanoseconds() > deadline) return 0;
+    }
+}
+
+/* Ranges shrink as the job runs out: long ones stream well, and short ones end together. */
+static void work(Pool *pool, int thread) {
+    uint64_t state = atomic_load(&pool->unclaimed);
+    while ((uint32_t)state < state >> 32) {
+        int begin = (uint32_t)state, left = (state >> 32) - begin, size = left / (2 * pool->threads);
+        int grain = atomic_load_explicit(&pool->grain, memory_order_relaxed);
+        if (size < grain) size = grain < left ? grain : left;
+        if (!atomic_compare_exchange_weak(&pool->unclaimed, &state, state + size)) continue;
+        pool->task(pool->job, begin, begin + size, thread);
+        if (atomic_fetch_sub(&pool->unfinished, size) == size && atomic_load(&pool->caller_asleep))
+            futex_wake(&pool->unfinished, 1);
+        state = atomic_load(&pool->unclaimed);
+    }
+}
+
+static void *run_worker(void *argument) {
+    Worker *worker = argument;
+    Pool *pool = worker->pool;
+    pthread_setname_np(pthread_self(), "kernels");
+    while (!atomic_load(&pool->closing)) {
+        if (spin_until(has_work, pool)) {
+            work(pool, worker->index);
+            continue;
+        }
+        int epoch = atomic_load(&pool->epoch);
+        atomic_fetch_add(&pool->sleepers, 1);
+        if (!has_work(pool) && !atomic_load(&pool->closing)) futex_wait(&pool->epoch, epoch);
+        atomic_fetch_sub(&pool->sleepers, 1);
+    }
+    return NULL;
+}
+
+static void wake_workers(Pool *pool, int count) {
+    atomic_fetch_add(&pool->epoch, 1);
+    futex_wake(&pool->epoch, count);
+}
+
+void pool_run(Pool *pool, Task task, const void *job, int count, int grain) {
+    if (grain < 1) grain = 1;
+    if (count <= grain || pool->threads == 1) {
+        if (count > 0) task(job, 0, count, 0);
+        return;
+    }
+    pool->task = task;
+    pool->job = job;
+    atomic_store_explicit(&pool->grain, grain, memory_order_relaxed);
+    atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+    atomic_store(&pool->unclaimed, (uint64_t)count << 32);
+    if (atomic_load(&pool->sleepers)) wake_workers(pool, (count - 1) / grain);
+    work(pool, 0);
+    if (spin_until(is_finished, pool)) return;
+    atomic_store(&pool->caller_asleep, 1);
+    for (int left; (left = atomic_load(&pool->unfinished));) futex_wait(&pool->unfinished, left);
+    atomic_store(&pool->caller_asleep, 0);
+}
+
+Pool *pool_create(int threads) {
+    size_t size = (sizeof(Pool) + threads * sizeof(Worker) + 63) / 64 * 64;
+    Pool *pool = aligned_alloc(64, size);
+    if (!pool) return NULL;
+    memset(pool, 0, size);
+    pool->threads = threads;
+    sigset_t all, before; /* workers inherit the mask, so signals reach the interpreter's threads */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (; pool->started < threads - 1; pool->started++) {
+        Worker *worker = &pool->workers[pool->started];
+        worker->pool = pool;
+        worker->index = pool->started + 1;
+        if (pthread_create(&worker->handle, NULL, run_worker, worker)) break;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (pool->started == threads - 1) return pool;
+    pool_destroy(pool);
+    return NULL;
+}
+
+void pool_destroy(Pool *pool) {
+    atomic_store(&pool->closing, 1);
+    wake_workers(pool, pool->threads);
+    for (int i = 0; i < pool->started; i++) pthread_join(pool->workers[i].handle, NULL);
+    free(pool);
+}
+
+int pool_threads(const Pool *pool) { return pool->threads; }

@@ -1,0 +1,85 @@
+/* Shares matrix products, and the conversion of their inputs, among threads. */
+#include "isa.h"
+
+/* Below this many values, handing work to another core costs more than doing it. */
+enum { CONVERSION_GRAIN = 8192 };
+
+int coding_of(int format) { return format <= BF16 ? PLAIN : format <= Q4 ? ROTATED : BLOCKS; }
+
+ptrdiff_t coded_stride(int coding, int cols) {
+    int blocks = coding == ROTATED ? 1 : padded(cols) / 32;
+    int size = coding == PLAIN ? 4 * cols : padded(cols) + blocks * (int)sizeof(Block);
+    return (ceil_div(size, 64) | 1) * 64; /* an odd number of lines, so that rows fall in different cache sets */
+}
+
+Matrix matrix_slice(Matrix matrix, int first_row, int rows) {
+    matrix.data += first_row / TILE_ROWS * tile_bytes(&matrix);
+    matrix.rows = rows;
+    return matrix;
+}
+
+static void convert_task(const void *job, int begin, int end, int thread) {
+    const Conversion *conversions = job;
+    const int rows = conversions->source.count;
+    for (int unit = begin; unit < end; unit++) {
+        const Conversion *conversion = &conversions[unit / rows];
+        const float *row = conversion->source.data + unit % rows * conversion->source.stride;
+        uint8_t *out = conversion->target.data + unit % rows * conversion->target.stride;
+        if (conversion->coding == PLAIN) memcpy(out, row, conversion->source.width * sizeof(float));
+        else if (conversion->coding == ROTATED) isa->code_rotated(row, conversion->source.width, out);
+        else isa->code_blocks(row, conversion->source.width, out);
+    }
+}
+
+void convert_rows(Pool *pool, const Conversion *conversions, int count) {
+    if (!count) return;
+    Rows first = conversions->source;
+    pool_run(pool, convert_task, conversions, count * first.count, CONVERSION_GRAIN / first.width);
+}
+
+typedef struct {
+    const Product *products;
+    int count;
+} Products;
+
+static int tile_count(const Product *product) { return ceil_div(product->matrix.rows, TILE_ROWS); }
+
+static void products_task(const void *job, int begin, int end, int thread) {
+    for (const Product *product = ((const Products *)job)->products; end > 0; product++) {
+        int tiles = tile_count(product);
+        for (int tile = most(begin, 0); tile < least(end, tiles); tile++) isa->multiply(product, tile);
+        begin -= tiles;
+        end -= tiles;
+    }
+}
+
+/* A router has one or two tiles, so its threads share the tokens instead. */
+static void tokens_task(const void *job, int begin, int end, int thread) {
+    Product part = *(const Product *)job;
+    for (int coding = 0; coding < CODINGS; coding++)
+        if (part.input[coding].data) part.input[coding].data += begin * part.input[coding].stride;
+    part.out += begin * part.out_stride;
+    part.count = end - begin;
+    for (int tile = 0; tile < tile_count(&part); tile++) isa->multiply(&part, tile);
+}
+
+void run_products(Pool *pool, const Product *products, int count) {
+    enum { TOKEN_GRAIN = 12 };
+    int tiles = 0;
+    for (int i = 0; i < count; i++) tiles += tile_count(&products[i]);
+    int plain_rows = count == 1 && !products->in_rows && !products->out_rows && !products->weights;
+    if (plain_rows && tiles < 2 * pool_threads(pool) && products->count > TOKEN_GRAIN)
+        pool_run(pool, tokens_task, products, products->count, TOKEN_GRAIN);
+    else
+        pool_run(pool, products_task, &(Products){products, count}, tiles, 1);
+}
+
+static void in_order_task(const void *job, int begin, int end, int thread) {
+    const Products *all = job;
+    for (int i = 0; i < all->count; i++)
+        for (int tile = begin; tile < end; tile++) isa->multiply(&all->products[i], tile);
+}
+
+void run_products_in_order(Pool *pool, const Product *products, int count) {
+    if (count) pool_run(pool, in_order_task, &(Products){products, count}, tile_count(products), 1);
+}

@@ -1,0 +1,34 @@
+/* Loops that find the machine's ceilings, for `plan` and `bench`. */
+
+static volatile int32_t unforeseeable = 1;
+
+/* The dot products of a full tile, without its memory traffic. Returns how many multiply-adds it did. */
+static int64_t spin_dots(int rounds) {
+    vi sums[DOT_TOKENS][2], w[2] = {v_splat_int(unforeseeable), v_splat_int(unforeseeable)};
+    UNROLL for (int t = 0; t < DOT_TOKENS; t++) sums[t][0] = sums[t][1] = v_splat_int(t);
+    for (int round = 0; round < rounds; round++) {
+        UNROLL for (int t = 0; t < DOT_TOKENS; t++) {
+            vi x = v_splat_int(unforeseeable);
+            sums[t][0] = v_dot4(sums[t][0], w[0], x);
+            sums[t][1] = v_dot4(sums[t][1], w[1], x);
+        }
+    }
+    vi all = {0};
+    UNROLL for (int t = 0; t < DOT_TOKENS; t++) all ^= sums[t][0] ^ sums[t][1];
+    volatile int32_t used = v_sum_int(all & 1);
+    (void)used;
+    return (int64_t)rounds * DOT_TOKENS * 2 * 4 * LANES;
+}
+
+/* Two prefetched streams, as the decoding kernels read. */
+static void read_memory(const uint8_t *memory, ptrdiff_t size) {
+    const ptrdiff_t half = size / 128 * 64;
+    vi all = {0};
+    for (ptrdiff_t at = 0; at < half; at += 64) {
+        __builtin_prefetch(memory + at + STREAM_AHEAD);
+        __builtin_prefetch(memory + half + at + STREAM_AHEAD);
+        all ^= (vi)v_load(memory + at) ^ (vi)v_load(memory + half + at);
+    }
+    volatile int32_t used = v_sum_int(all & 1);
+    (void)used;
+}

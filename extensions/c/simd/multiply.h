@@ -1,0 +1,214 @@
+/* One tile of a matrix product: TILE_ROWS rows of weights by any number of tokens. */
+
+enum {
+    HALF_VECTORS = TILE_ROWS / 2 / LANES, /* vectors across half of a tile's rows */
+    GROUP_TOKENS = 12,
+    STREAM_AHEAD = 2048,
+};
+
+/* Up to GROUP_TOKENS tokens on their way through a tile. */
+typedef struct {
+    const Matrix *matrix;
+    const uint8_t *tile;
+    const uint8_t *inputs[GROUP_TOKENS];
+    const uint8_t *ahead; /* weights to prefetch, `ahead_step` bytes for every 4 columns */
+    ptrdiff_t ahead_step;
+} Group;
+
+typedef float Sums[TILE_ROWS];
+
+INLINE vi level_table(const int8_t *levels) {
+    uint8_t table[4 * LANES];
+    UNROLL for (int i = 0; i < 4 * LANES; i++) table[i] = levels[i % 16] + WEIGHT_BIAS;
+    return (vi)v_load(table);
+}
+
+/* Covers `width` vectors of rows in each half of the tile, from vector `first`. Integer sums are exact,
+ * so the number of tokens changes no result. */
+INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out, int first, const int width,
+                     const int tokens, const int format) {
+    const int four_bit = is_four_bit(format), grouped = format >= GROUPED8;
+    const vi table = level_table(format == Q4 ? Q4_LEVELS : GROUPED4_LEVELS);
+    const int cols = padded(group->matrix->cols), per_scale = group->matrix->group;
+    const int run = !grouped ? cols : per_scale % 32 ? 16 : 32;
+    const float *scales = (const float *)group->tile + first * LANES;
+    const uint8_t *weights = group->tile + tile_scale_bytes(group->matrix) + first * 4 * LANES;
+    const uint8_t *ahead = group->ahead;
+    const ptrdiff_t ahead_step = group->ahead_step;
+    const uint8_t *x[DOT_TOKENS];
+    UNROLL for (int t = 0; t < tokens; t++) x[t] = inputs[t];
+
+    for (int start = 0, scale_end = per_scale; start < cols; start += run) {
+        vi sums[DOT_TOKENS][2 * HALF_VECTORS];
+        UNROLL for (int t = 0; t < tokens; t++) {
+            const Block *block = (const Block *)(x[t] + cols) + start / 32;
+            const int32_t *offset = grouped && run == 16 ? &block->half_offsets[start / 16 % 2] : &block->offset;
+            UNROLL for (int v = 0; v < 2 * width; v++) sums[t][v] = v_splat_int(WEIGHT_BIAS ? *offset : 0);
+        }
+        ptrdiff_t col = start;
+        do {
+            vi w[2 * HALF_VECTORS];
+            UNROLL for (int v = 0; v < width; v++) {
+                vi bytes = (vi)v_load(weights + v * 4 * LANES);
+                if (four_bit) {
+                    w[2 * v] = v_lookup(table, bytes & 0x0f0f0f0f);
+                    w[2 * v + 1] = v_lookup(table, (vi)((vu)bytes >> 4) & 0x0f0f0f0f);
+                } else {
+                    const int32_t unbias = WEIGHT_BIAS ? 0 : (int32_t)0x80808080;
+                    w[2 * v] = bytes ^ unbias;
+                    w[2 * v + 1] = (vi)v_load(weights + 64 + v * 4 * LANES) ^ unbias;
+                }
+            }
+            __builtin_prefetch(ahead, 0, tokens > 2 ? 2 : 3);
+            if (!four_bit) __builtin_prefetch(ahead + 64, 0, tokens > 2 ? 2 : 3);
+            UNROLL for (int t = 0; t < tokens; t++) {
+                int32_t four;
+                memcpy(&four, x[t] + col, 4);
+                UNROLL for (int v = 0; v < 2 * width; v++) sums[t][v] = v_dot4(sums[t][v], w[v], v_splat_int(four));
+            }
+            weights += four_bit ? 64 : 128;
+            ahead += ahead_step;
+        } while ((col += 4) < start + run);
+
+        UNROLL for (int t = 0; t < tokens; t++) {
+            float input_scale = ((const Block *)(x[t] + cols))[start / 32].scale;
+            UNROLL for (int v = 0; v < 2 * width; v++) {
+                const int row = v / 2 * LANES + v % 2 * TILE_ROWS / 2;
+                float *to = out[t] + first * LANES + row;
+                vf scale = v_load(scales + row) * input_scale, sum = v_from_int(sums[t][v]);
+                v_store(to, grouped ? v_fma(sum, scale, v_load(to)) : sum * scale);
+            }
+        }
+        if (!grouped) break;
+        if (start + run == scale_end) scales += TILE_ROWS, scale_end += per_scale;
+    }
+}
+
+/* Each format and token count is a function of its own, so that its accumulators stay in registers. */
+typedef void (*DotKernel)(const Group *group, const uint8_t *const *inputs, Sums *out);
+
+#define DOT_KERNEL(format, tokens)                                                                              \
+    static void dot_##format##_##tokens(const Group *group, const uint8_t *const *inputs, Sums *out) {          \
+        const int count = least(tokens, DOT_TOKENS), width = count * HALF_VECTORS <= 2 ? HALF_VECTORS : 1;      \
+        for (int first = 0; first < HALF_VECTORS; first += width) dot_rows(group, inputs, out, first, width, count, format); \
+    }
+#define DOT_ENTRY(format, tokens) dot_##format##_##tokens,
+#if DOT_TOKENS > 4
+#define EACH_COUNT(F, format) \
+    F(format, 1) F(format, 2) F(format, 3) F(format, 4) F(format, 5) F(format, 6) \
+    F(format, 7) F(format, 8) F(format, 9) F(format, 10) F(format, 11) F(format, 12)
+#else
+#define EACH_COUNT(F, format) F(format, 1) F(format, 2) F(format, 3) F(format, 4)
+#endif
+
+EACH_COUNT(DOT_KERNEL, Q8)
+EACH_COUNT(DOT_KERNEL, Q4)
+EACH_COUNT(DOT_KERNEL, GROUPED8)
+EACH_COUNT(DOT_KERNEL, GROUPED4)
+
+static const DotKernel dot_kernels[][GROUP_TOKENS] = {
+    [Q8] = {EACH_COUNT(DOT_ENTRY, Q8)},
+    [Q4] = {EACH_COUNT(DOT_ENTRY, Q4)},
+    [GROUPED8] = {EACH_COUNT(DOT_ENTRY, GROUPED8)},
+    [GROUPED4] = {EACH_COUNT(DOT_ENTRY, GROUPED4)},
+};
+
+INLINE void float_dots_of(const uint8_t *const *rows, const float *const *x, int cols, float *out, int out_stride,
+                          const int tokens, const int format) {
+    vf sums[FLOAT_TOKENS][4];
+    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int r = 0; r < 4; r++) sums[t][r] = (vf){0};
+    int col = 0;
+    for (; col + LANES <= cols; col += LANES) {
+        UNROLL for (int r = 0; r < 4; r++) {
+            vf w = v_load_as(rows[r], col, format);
+            UNROLL for (int t = 0; t < tokens; t++) sums[t][r] = v_fma(w, v_load(x[t] + col), sums[t][r]);
+        }
+    }
+    UNROLL for (int t = 0; t < tokens; t++) {
+        quad total = v_sum4(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
+        memcpy(out + t * out_stride, &total, sizeof total);
+    }
+    for (; col < cols; col++)
+        for (int t = 0; t < tokens; t++)
+            for (int r = 0; r < 4; r++) out[t * out_stride + r] += load_float(rows[r], col, format) * x[t][col];
+}
+
+INLINE void float_dots_in(const uint8_t *const *rows, const float *const *x, int tokens, int cols, float *out,
+                          int out_stride, const int format) {
+    int t = 0;
+    for (; t + FLOAT_TOKENS <= tokens; t += FLOAT_TOKENS)
+        float_dots_of(rows, x + t, cols, out + t * out_stride, out_stride, FLOAT_TOKENS, format);
+    for (; t < tokens; t++) float_dots_of(rows, x + t, cols, out + t * out_stride, out_stride, 1, format);
+}
+
+/* out[t * out_stride + r] = rows[r] . x[t], for four rows of floats. */
+static void float_dots(const uint8_t *const *rows, int format, const float *const *x, int tokens, int cols,
+                       float *out, int out_stride) {
+    if (format == F32) float_dots_in(rows, x, tokens, cols, out, out_stride, F32);
+    else if (format == F16) float_dots_in(rows, x, tokens, cols, out, out_stride, F16);
+    else float_dots_in(rows, x, tokens, cols, out, out_stride, BF16);
+}
+
+static void multiply_group(const Product *product, const Matrix *matrix, int tile, int first, int count, Sums *out) {
+    const ptrdiff_t size = tile_bytes(matrix);
+    const Coded input = product->input[coding_of(matrix->format)];
+    Group group;
+    group.matrix = matrix;
+    group.tile = matrix->data + tile * size;
+    for (int t = 0; t < count; t++)
+        group.inputs[t] = input.data + (product->in_rows ? product->in_rows[first + t] : first + t) * input.stride;
+
+    if (matrix->format <= BF16) {
+        const float *x[GROUP_TOKENS];
+        for (int t = 0; t < count; t++) x[t] = (const float *)group.inputs[t];
+        int last = least(TILE_ROWS, matrix->rows - tile * TILE_ROWS) - 1;
+        for (int row = 0; row < TILE_ROWS; row += 4) {
+            const uint8_t *rows[4];
+            for (int r = 0; r < 4; r++) rows[r] = group.tile + least(row + r, last) * (size / TILE_ROWS);
+            float_dots(rows, matrix->format, x, count, matrix->cols, out[0] + row, TILE_ROWS);
+        }
+        return;
+    }
+
+    /* A few tokens stream through the weights, so prefetch just ahead. Many fetch a share of the next tile each. */
+    const int step = is_four_bit(matrix->format) ? 64 : 128, streaming = product->count <= 2;
+    if (matrix->format >= GROUPED8) memset(out, 0, count * sizeof(Sums));
+    for (int t = 0; t < count; t += DOT_TOKENS) {
+        int tokens = least(DOT_TOKENS, count - t);
+        group.ahead = streaming ? group.tile + tile_scale_bytes(matrix) + STREAM_AHEAD
+                                : group.tile + size + size * (first + t) / product->count;
+        group.ahead_step = ceil_div(step * tokens, product->count);
+        dot_kernels[matrix->format][tokens - 1](&group, group.inputs + t, out + t);
+    }
+}
+
+static void multiply(const Product *product, int tile) {
+    const int row = tile * TILE_ROWS, rows = least(TILE_ROWS, product->matrix.rows - row);
+    _Alignas(64) Sums sums[GROUP_TOKENS], gates[GROUP_TOKENS];
+    for (int first = 0, count; first < product->count; first += count) {
+        int left = product->count - first;
+        count = ceil_div(left, ceil_div(left, GROUP_TOKENS)); /* even groups: a small last one would idle the units */
+        float *out[GROUP_TOKENS];
+        for (int t = 0; t < count; t++) {
+            out[t] = product->out + (product->out_rows ? product->out_rows[first + t] : first + t) * product->out_stride + row;
+            __builtin_prefetch(out[t], 1);
+            __builtin_prefetch(out[t] + TILE_ROWS / 2, 1);
+        }
+        if (product->gate.data) multiply_group(product, &product->gate, tile, first, count, gates);
+        multiply_group(product, &product->matrix, tile, first, count, sums);
+        for (int t = 0; t < count; t++) {
+            float scale = product->weights ? product->scale * product->weights[first + t] : product->scale;
+            for (int r = 0; r < rows; r += LANES) {
+                vf value = v_load(sums[t] + r);
+                if (product->gate.data) {
+                    vf gate = v_load(gates[t] + r);
+                    value *= gate / (1 + v_exp(-gate));
+                }
+                if (product->bias) value += v_load_some(product->bias + row + r, rows - r, 0);
+                value *= scale;
+                if (product->accumulate) value += v_load_some(out[t] + r, rows - r, 0);
+                v_store_some(out[t] + r, rows - r, value);
+            }
+        }
+    }
+}

@@ -1,0 +1,36 @@
+/* Builds one instruction set's kernels. Before including it, an isa_*.c file defines:
+ *
+ *   ISA_TABLE, ISA_NAME
+ *   LANES, and the vector types from simd/types.h
+ *   DOT_TOKENS, FLOAT_TOKENS, PANEL_VECTORS   tile sizes that keep the accumulators in registers
+ *   WEIGHT_BIAS             128 if v_dot4 takes unsigned weights, else 0
+ *   v_dot4(sum, w, x)       adds to each lane the dot product of its four bytes of w and x
+ *   v_lookup(table, index)  each byte looked up in a table of 16
+ *   v_fma, v_max, v_min, v_swap (lane i with lane i ^ distance), v_sum4 (four vectors' sums)
+ *   v_load_f16, v_load_bf16, v_store_f16, v_store_i8
+ */
+#include "vector.h"
+#include "coding.h"
+#include "multiply.h"
+#include "rowwise.h"
+#include "attend.h"
+#include "ceilings.h"
+
+const Isa ISA_TABLE = {
+    .name = ISA_NAME,
+    .multiply = multiply,
+    .code_rotated = code_rotated,
+    .code_blocks = code_blocks,
+    .hadamard = hadamard,
+    .quantise_nibbles = quantise_nibbles,
+    .interleave = interleave,
+    .normalise = normalise,
+    .rotate = rotate,
+    .to_half = to_half,
+    .maximum = maximum,
+    .exponentials = exponentials,
+    .attend = attend,
+    .index_scores = index_scores,
+    .spin_dots = spin_dots,
+    .read_memory = read_memory,
+};

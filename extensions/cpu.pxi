@@ -1,0 +1,67 @@
+# The choice of instruction set, and the threads that run the kernels.
+
+ISAS = ("avx512", "avxvnni", "avx2", "neon", "portable")
+
+
+def supported_isas():
+    names = []
+    while c.isa_supported(len(names)):
+        names.append(c.isa_supported(len(names)).decode())
+    return tuple(names)
+
+
+def select_isa(limit=None):
+    """Use the best instruction set that this CPU has and that is no better than `limit`, for the whole process."""
+    if limit and limit not in ISAS:
+        raise SettingError(f"COLIBRID_ISA must be one of {', '.join(ISAS)}, not {limit!r}")
+    allowed = ISAS[ISAS.index(limit):] if limit else ISAS
+    c.isa_select([name in allowed for name in supported_isas()].index(True))
+
+
+def isa():
+    return c.isa_name().decode()
+
+
+c.isa_select(0)
+
+
+@cython.final
+cdef class Cpu:
+    """A pool of threads and its scratch. One thread at a time may run kernels on it."""
+
+    cdef c.Pool *pool
+    cdef uint8_t[::1] scratch
+    cdef readonly int threads
+
+    def __cinit__(self, int threads):
+        require(1 <= threads <= 1024, "threads must be from 1 to 1024")
+        self.threads = threads
+        self.scratch = allocate(1)
+        self.pool = c.pool_create(threads)
+        if not self.pool:
+            raise SettingError(f"the system refused to start {threads} threads; lower --threads")
+
+    def __dealloc__(self):
+        if self.pool:
+            c.pool_destroy(self.pool)
+
+    cdef uint8_t *borrow(self, Py_ssize_t size) except NULL:
+        """Memory that is good until the next call."""
+        if size > self.scratch.shape[0]:
+            self.scratch = allocate(size)
+        return &self.scratch[0]
+
+    def int8_peak(self, int rounds=2000):
+        """Operations per second, counting a multiply-add as two."""
+        cdef double rate
+        require(1 <= rounds <= 100_000, "rounds must be from 1 to 100,000")
+        with nogil:
+            rate = c.isa_peak(self.pool, rounds)
+        return 2 * rate
+
+    def read_bandwidth(self, const uint8_t[::1] memory not None):
+        """Bytes per second."""
+        cdef double rate
+        with nogil:
+            rate = c.isa_bandwidth(self.pool, &memory[0], memory.shape[0])
+        return rate

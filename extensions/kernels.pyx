@@ -1,0 +1,31 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False, binding=False
+"""The kernels' Python face. Every shape is checked here, then C runs with the GIL released.
+
+The parts are included into one module, so that they share one pool and one choice of instruction set.
+"""
+
+cimport cython
+from libc.stdint cimport int32_t, uint8_t, uint64_t, uintptr_t
+from libc.string cimport memset
+
+cimport native as c
+
+import numpy as np
+
+from colibrid.errors import SettingError
+from colibrid.extensions.memory import allocate
+
+
+cdef inline int require(bint condition, str message) except -1:
+    if not condition:
+        raise ValueError(message)
+
+
+include "cpu.pxi"
+include "matrices.pxi"
+include "products.pxi"
+include "rows.pxi"
+include "attention.pxi"
+include "routing.pxi"
+include "mixer.pxi"
+include "sampling.pxi"

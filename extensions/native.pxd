@@ -1,0 +1,128 @@
+# The declarations of c/colibrid.h. Its structs get a C prefix where a Python class has their name.
+from libc.stdint cimport int32_t, uint8_t, uint64_t
+
+
+cdef extern from "colibrid.h" nogil:
+    enum:
+        TILE_ROWS
+        C_PAGE_TOKENS "PAGE_TOKENS"
+        MAX_COLS
+        MAX_EXPERTS
+        F32
+        Q8
+        Q4
+        GROUPED8
+        GROUPED4
+        PLAIN
+        CODINGS
+
+    ctypedef struct Pool:
+        pass
+
+    Pool *pool_create(int threads)
+    void pool_destroy(Pool *pool)
+
+    const char *isa_supported(int index)
+    void isa_select(int index)
+    const char *isa_name()
+    double isa_peak(Pool *pool, int rounds)
+    double isa_bandwidth(Pool *pool, const uint8_t *memory, ptrdiff_t size)
+
+    ctypedef struct CMatrix "Matrix":
+        const uint8_t *data
+        int format, rows, cols, group
+
+    void matrix_encode(const CMatrix *shape, const float *values, uint8_t *out)
+    void matrix_retile(const CMatrix *shape, const uint8_t *values, const uint8_t *scales, uint8_t *out)
+    void matrix_row(const CMatrix *matrix, int row, float scale, float *out)
+
+    ctypedef struct Rows:
+        float *data
+        ptrdiff_t stride
+        int count, width
+
+    ctypedef struct Coded:
+        uint8_t *data
+        ptrdiff_t stride
+
+    ctypedef struct Conversion:
+        Rows source
+        int coding
+        Coded target
+
+    ctypedef struct CProduct "Product":
+        CMatrix matrix, gate
+        Coded input[3]
+        const int32_t *in_rows
+        const int32_t *out_rows
+        const float *weights
+        const float *bias
+        float *out
+        ptrdiff_t out_stride
+        float scale
+        int count, accumulate
+
+    int coding_of(int format)
+    ptrdiff_t coded_stride(int coding, int cols)
+    CMatrix matrix_slice(CMatrix matrix, int first_row, int rows)
+    void convert_rows(Pool *pool, const Conversion *conversions, int count)
+    void run_products(Pool *pool, const CProduct *products, int count)
+    void run_products_in_order(Pool *pool, const CProduct *products, int count)
+
+    ctypedef struct Rotation:
+        int heads, first, dims, pairs
+
+    void normalise_rows(Pool *pool, Rows rows, Rows out, const float *weight, const float *bias, int span, float eps)
+    void fill_angles(Pool *pool, Rows angles, const int32_t *positions, float theta)
+    void rotate_rows(Pool *pool, Rows rows, Rows angles, Rotation rotation)
+    void clamp_rows(Rows rows, float limit)
+    void add_row(float *total, const float *row, int width)
+
+    ctypedef struct CPlane "Plane":
+        ptrdiff_t offset
+        int heads, width, transposed, half
+
+    ctypedef struct Tokens:
+        const int32_t *positions
+        void *pages
+        int consecutive
+
+    ctypedef struct Attention:
+        Tokens tokens
+        Rows queries, out
+        CPlane keys, values
+        int heads
+        float scale
+        const int32_t *chosen
+        ptrdiff_t chosen_stride
+        int chosen_count
+
+    ctypedef struct Indexing:
+        Tokens tokens
+        Rows queries, head_weights
+        CPlane keys
+        Rows scores
+        int32_t *chosen
+        ptrdiff_t chosen_stride
+        int chosen_count
+
+    void store_rows(Pool *pool, Tokens tokens, Rows rows, CPlane plane)
+    void run_attention(Pool *pool, const Attention *attention)
+    void run_indexer(Pool *pool, const Indexing *indexing)
+
+    ctypedef struct Routing:
+        const float *bias
+        int top_k, groups, top_groups, renormalise
+        float scale
+
+    void route_rows(Pool *pool, Rows logits, const Routing *routing, int32_t *experts, float *weights)
+
+    ctypedef struct CSampler "Sampler":
+        float temperature, top_p, min_p
+        int top_k
+        uint64_t seed, position
+
+    void select_top(const float *scores, int count, int k, int32_t *chosen)
+    void sort_best_first(const float *scores, int32_t *indices, int count, uint64_t *scratch)
+    float log_sum_exp(const float *logits, int count, float *scratch)
+    int sample_token(const float *logits, int count, const CSampler *sampler, uint64_t *scratch)

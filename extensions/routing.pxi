@@ -1,0 +1,56 @@
+# Routers: each token's experts and their weights.
+
+@cython.final
+cdef class Picks:
+    """The choices for a run of tokens. Each routing kernel appends to them."""
+
+    cdef int32_t[:, ::1] chosen
+    cdef float[:, ::1] weights
+    cdef readonly int count, experts, top_k
+
+    def __cinit__(self, int capacity, int experts, int top_k):
+        require(0 < top_k <= experts <= c.MAX_EXPERTS, "top_k must be from 1 to the experts, and those at most 4,096")
+        require(0 < capacity <= (2**31 - 1) // top_k, "too many picks, or none")
+        self.chosen = np.zeros((capacity, top_k), np.int32)
+        self.weights = np.zeros((capacity, top_k), np.float32)
+        self.experts, self.top_k = experts, top_k
+
+    def clear(self):
+        self.count = 0
+
+    def arrays(self):
+        """Copies of the experts and of their weights: [tokens, top_k], best first."""
+        return np.array(self.chosen[:self.count]), np.array(self.weights[:self.count])
+
+    def best_ranks(self):
+        """Each picked expert with the best rank that any token gave it, surest first."""
+        cdef int rank, row
+        cdef dict ranks = {}
+        for rank in range(self.top_k):
+            for row in range(self.count):
+                ranks.setdefault(self.chosen[row, rank], rank)
+        return ranks
+
+    cdef int append(self, Cpu cpu, Buffer logits, c.Routing routing) except -1:
+        cdef c.Rows rows = logits.read()
+        require(rows.width == self.experts, "the router has another number of experts")
+        require(rows.count <= self.chosen.shape[0] - self.count, "the picks are full")
+        with nogil:
+            c.route_rows(cpu.pool, rows, &routing, &self.chosen[self.count, 0], &self.weights[self.count, 0])
+        self.count += rows.count
+
+
+def route_softmax(Cpu cpu not None, Buffer logits not None, Picks picks not None, bint renormalise, float scale):
+    picks.append(cpu, logits, c.Routing(NULL, picks.top_k, 1, 1, renormalise, scale))
+
+
+def route_sigmoid(
+    Cpu cpu not None, Buffer logits not None, Picks picks not None, bint renormalise, float scale,
+    Matrix bias not None, int groups, int top_groups,
+):
+    """Chooses by sigmoid + bias, within the best groups, and weighs by the sigmoid alone."""
+    require(0 < top_groups <= groups and picks.experts % groups == 0, "the groups do not divide the experts")
+    require(top_groups == groups or picks.experts >= 2 * groups, "a group needs two experts")
+    picks.append(
+        cpu, logits, c.Routing(bias.vector(picks.experts), picks.top_k, groups, top_groups, renormalise, scale)
+    )

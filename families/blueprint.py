@@ -1,0 +1,67 @@
+"""Collects what a family declares as it builds its network: tensors, experts, KV planes and buffers.
+
+Nothing has memory yet, so a blueprint of any size is cheap. The engine binds memory to it at load.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from colibrid.extensions.kernels import Buffer, Matrix, Plane
+from colibrid.families.config import ModelConfig
+from colibrid.families.family import Family
+from colibrid.families.tensors import ExpertBank, Role, Source, TensorSpec
+
+SPAN_TOKENS = 256  # a long chunk goes through attention in spans, so scratch does not grow with it
+HEAD_TOKENS = 32
+
+
+class Blueprint:
+    def __init__(self, family: Family[Any], config: ModelConfig) -> None:
+        self.family = family
+        self.config = config
+        self.tensors: list[TensorSpec] = []
+        self.matrices: dict[str, Matrix] = {}
+        self.banks: list[ExpertBank] = []
+        self.kv_values_per_token = 0
+        self.carried_buffers: list[Buffer] = []
+        self.scratch_buffers: dict[tuple[str, int], tuple[Buffer, int]] = {}
+        self.residual = self.carried(config.hidden_size)
+        self.normed = self.scratch("normed", config.hidden_size)
+        self.network = family.build(config, self)
+        routed = [number for number, layer in enumerate(self.network.layers) if layer.router]
+        if not routed or routed != [bank.layer for bank in self.banks]:
+            raise ValueError("the model needs MoE layers, each with one router and one bank of experts")
+
+    def tensor(self, spec: TensorSpec) -> Matrix:
+        self.tensors.append(spec)
+        self.matrices[spec.name] = Matrix(spec.rows, spec.cols)
+        return self.matrices[spec.name]
+
+    def matrix(self, name: str, rows: int, cols: int, role: Role = "dense") -> Matrix:
+        return self.tensor(TensorSpec(name, role, rows, cols, Source(name, (rows, cols))))
+
+    def vector(self, name: str, length: int) -> Matrix:
+        return self.tensor(TensorSpec(name, "vector", 1, length, Source(name, (length,))))
+
+    def experts(self, layer: int, count: int, width: int, sources: Callable[[int], tuple[Source, Source, Source]]) -> None:
+        top_k = self.config.num_experts_per_tok
+        if top_k > count:
+            raise ValueError(f"num_experts_per_tok is {top_k}, but there are only {count} experts")
+        if self.banks and (count, width) != (self.banks[0].count, self.banks[0].width):
+            raise ValueError("every MoE layer must have the same number and width of experts")
+        self.banks.append(ExpertBank(layer, count, top_k, self.config.hidden_size, width, sources))
+
+    def plane(self, heads: int, width: int, *, transposed: bool = False) -> Plane:
+        """A place in every KV page. Keys that all queries scan are transposed, so that lanes run across keys."""
+        plane = Plane(self.kv_values_per_token, heads, width, transposed)
+        self.kv_values_per_token += heads * width
+        return plane
+
+    def scratch(self, name: str, width: int, rows: int = SPAN_TOKENS) -> Buffer:
+        """Shared by every layer that asks for this name and width. It keeps nothing between a layer's parts."""
+        return self.scratch_buffers.setdefault((name, width), (Buffer(width), rows))[0]
+
+    def carried(self, width: int) -> Buffer:
+        """Keeps each token's row from layer to layer, even while the pass is paused."""
+        self.carried_buffers.append(Buffer(width))
+        return self.carried_buffers[-1]

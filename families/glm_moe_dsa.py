@@ -1,0 +1,94 @@
+"""GLM-5 and GLM-5.2: latent attention over the keys that a small indexer chooses for each token."""
+
+from typing import Literal
+
+from colibrid.extensions import kernels
+from colibrid.extensions.kernels import Buffer, Product, Products, Span
+from colibrid.families.blocks.basic import Norm, Rope, decoder, linear
+from colibrid.families.blocks.glm import dense_layers, glm_layer
+from colibrid.families.blocks.latent_attention import LATENT_EPS, LatentAttention, LatentConfig, query_latent
+from colibrid.families.blueprint import Blueprint
+from colibrid.families.config import Count, Index, Width, refuse
+from colibrid.families.family import CapDefaults, Family, Kernels, Network
+from colibrid.families.syntax import GLM
+
+
+class DsaConfig(LatentConfig, kw_only=True):
+    q_lora_rank: Width
+    index_topk: Width
+    index_n_heads: Count
+    index_head_dim: Count
+    first_k_dense_replace: Index = 3
+    routed_scaling_factor: float = 2.5
+    indexer_types: list[Literal["full", "shared"]] | None = None
+    index_topk_pattern: str | list[Literal["full", "shared"]] | None = None
+    index_topk_freq: Count = 1
+    index_skip_topk_offset: int = 2
+    rope_interleave: bool = True
+    indexer_rope_interleave: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("rope_interleave", "indexer_rope_interleave"):
+            if not getattr(self, key):
+                raise refuse(key, False)
+        if self.index_head_dim < self.qk_rope_head_dim:
+            raise ValueError("index_head_dim is less than qk_rope_head_dim")
+
+    def indexed_layers(self) -> list[bool]:
+        """A layer without an indexer reuses the last choice."""
+        layers = range(self.num_hidden_layers)
+        kinds = self.indexer_types or self.index_topk_pattern
+        if kinds is None:
+            return [max(i - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0 for i in layers]
+        if len(kinds) != len(layers) or kinds[0] not in ("full", "F") or not {*kinds} <= {"full", "shared", "F", "S"}:
+            raise ValueError("indexer_types or index_topk_pattern must have one entry per layer, the first a full one")
+        return [kind in ("full", "F") for kind in kinds]
+
+
+class Indexer:
+    def __init__(self, model: Blueprint, config: DsaConfig, layer: int, rope: Rope, chosen: Buffer) -> None:
+        prefix, size = f"model.layers.{layer}.self_attn.indexer", config.index_head_dim
+        self.rope, self.chosen, self.heads = rope, chosen, config.index_n_heads
+        self.choose = model.family.kernels.indexer or kernels.choose_keys
+        self.q = model.scratch("index_q", self.heads * size)
+        self.k = model.scratch("index_k", size)
+        self.head_weights = model.scratch("index_weights", self.heads)
+        self.keys = model.plane(1, size, transposed=True)
+        weigh = model.matrix(f"{prefix}.weights_proj.weight", self.heads, config.hidden_size, role="exact")
+        self.project = Products(
+            linear(model, f"{prefix}.wq_b", query_latent(model, config.q_lora_rank), self.q),
+            linear(model, f"{prefix}.wk", model.normed, self.k),
+            Product(weigh, model.normed, self.head_weights),
+        )
+        self.norm = Norm(model, f"{prefix}.k_norm", self.k, self.k, eps=LATENT_EPS, bias=True)
+
+    def __call__(self, span: Span) -> None:
+        cpu = span.cpu
+        self.project(cpu)
+        self.norm(cpu)
+        self.rope(cpu, self.q, self.heads)
+        self.rope(cpu, self.k, 1)
+        kernels.store(span, self.k, self.keys)
+        self.choose(span, self.q, self.head_weights, self.keys, self.chosen)
+
+
+def build(config: DsaConfig, model: Blueprint) -> Network:
+    rope, chosen = Rope(model, config.qk_rope_head_dim, pairs=True), model.carried(config.index_topk)
+    dense = dense_layers(config, config.mlp_layer_types, config.first_k_dense_replace)
+    layers = []
+    for number, indexed in enumerate(config.indexed_layers()):
+        index = Indexer(model, config, number, rope, chosen) if indexed else None
+        attention = LatentAttention(model, config, number, rope, index=index, chosen=chosen)
+        layers.append(glm_layer(model, config, number, attention, dense=dense[number]))
+    return decoder(model, rope, layers)
+
+
+FAMILY = Family(
+    name="glm_moe_dsa",
+    config=DsaConfig,
+    build=build,
+    caps=CapDefaults(floor=1, preferred=8),
+    kernels=Kernels(attention=kernels.attend_latent, router=kernels.route_sigmoid, indexer=kernels.choose_keys),
+    syntax=GLM,
+)
