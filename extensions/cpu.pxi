@@ -22,7 +22,7 @@ def isa():
     return c.isa_name().decode()
 
 
-c.isa_select(0)
+select_isa(os.environ.get("COLIBRID_ISA"))
 
 
 @cython.final

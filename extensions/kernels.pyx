@@ -10,6 +10,8 @@ from libc.string cimport memset
 
 cimport native as c
 
+import os
+
 import numpy as np
 
 from colibrid.errors import SettingError

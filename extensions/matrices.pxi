@@ -101,6 +101,10 @@ cdef class Buffer:
         self.memory = memory
         self.count = self.capacity = memory.shape[0]
 
+    def unbind(self):
+        self.memory = None
+        self.count = self.capacity = 0
+
     def columns(self, int first, int width):
         require(0 <= first <= self.width - width, "the columns lie outside the buffer")
         cdef Buffer part = Buffer(width)

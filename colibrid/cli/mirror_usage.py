@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from colibrid.cli import units
-from colibrid.engine.plan import default_cap
-from colibrid.errors import StorageError
+from colibrid.engine.plan import plan_memory
+from colibrid.engine.sizes import Sizes
+from colibrid.errors import BudgetError, StorageError
 from colibrid.experts.forecast import expected_reads
 from colibrid.experts.history import history_path, read_counts
+from colibrid.experts.machine import Memory, read_memory
 from colibrid.families.blueprint import Blueprint
 from colibrid.options import Options
 from colibrid.store.catalog import Catalog
@@ -40,10 +42,19 @@ def find_usage(blueprint: Blueprint, catalog: Catalog, options: Options) -> Usag
 
     path = max(found, key=lambda path: path.stat().st_mtime_ns)
     counts = read_counts(path, blueprint)
-    cap = options.cap or default_cap(blueprint, catalog, options)
+    cap = options.cap or _default_cap(blueprint, catalog, options)
     if cap >= counts.shape[1]:
         warnings.append(f"at cap {cap:g} every expert stays in RAM; pass the daemon's --cap if it is lower")
     return Usage(path, int(counts.sum()), expected_reads(counts, blueprint.banks[0].top_k, cap), tuple(warnings))
+
+
+def _default_cap(blueprint: Blueprint, catalog: Catalog, options: Options) -> float:
+    """On this machine with nothing else running, since the daemon itself may hold most of the memory now."""
+    total = read_memory().total
+    try:
+        return plan_memory(Sizes.of_catalog(blueprint, catalog), options, Memory(total, total)).cap
+    except BudgetError:
+        return 1
 
 
 def _candidates(catalog: Catalog, options: Options) -> list[Path]:

@@ -22,6 +22,7 @@ class Job:
         self.request = request
         self.stop_wanted = False
         self.cancel_wanted = False
+        self.ended = False
         self._wake_engine = wake_engine
         self._wake_reader: Callable[[], None] = lambda: None
         self._events: deque[Event] = deque()
@@ -48,8 +49,9 @@ class Job:
 
     def emit(self, event: Event) -> None:
         """For the engine."""
-        if not (self.paused and isinstance(event, Progress)):
+        if not (self.ended or (self.paused and isinstance(event, Progress))):
             self._events.append(event)
+            self.ended = isinstance(event, Done | Failed)
             self._wake_reader()
 
     def __iter__(self) -> Iterator[Event]:

@@ -1,0 +1,132 @@
+"""Opens a model, and puts together what the compute thread works with."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from colibrid.engine.background import Background
+from colibrid.engine.forward import Forward
+from colibrid.engine.pages import PagePool
+from colibrid.engine.plan import MemoryPlan, plan_memory
+from colibrid.engine.prefixes import Prefixes
+from colibrid.engine.residency import Residency
+from colibrid.engine.sizes import Sizes
+from colibrid.engine.snapshots import SnapshotStore, fingerprint
+from colibrid.engine.weights import bind_scratch, load_dense
+from colibrid.errors import FormatError
+from colibrid.experts.cache import ExpertCache
+from colibrid.experts.history import History
+from colibrid.experts.machine import default_threads, read_memory, resident_memory
+from colibrid.experts.memory import MemoryLedger
+from colibrid.experts.pilot import Pilot
+from colibrid.experts.pipeline import ReadPipeline
+from colibrid.experts.policy import AdaptivePolicy, LruPolicy
+from colibrid.experts.staging import Staging
+from colibrid.extensions import kernels
+from colibrid.families.blueprint import Blueprint
+from colibrid.options import GB, Options
+from colibrid.store.catalog import Catalog
+
+log = structlog.get_logger()
+
+Progress = Callable[[str, float], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    options: Options
+    plan: MemoryPlan
+    eos_ids: frozenset[int]
+    memory: MemoryLedger
+    pipeline: ReadPipeline
+    background: Background
+    history: History
+    cache: ExpertCache
+    residency: Residency
+    pages: PagePool
+    prefixes: Prefixes
+    forward: Forward
+
+
+def assemble(model: Blueprint, catalog: Catalog, options: Options, progress: Progress) -> Parts:
+    eos_ids = _eos_ids(model, catalog.folder)
+    sizes, rss = Sizes.of_catalog(model, catalog), resident_memory()
+    plan = plan_memory(sizes, options, read_memory(), rss)
+    cpu = kernels.Cpu(options.threads or default_threads())
+    memory, pipeline = MemoryLedger(plan.budget, plan.fixed), ReadPipeline(catalog, options)
+    history = History(catalog, model, options)
+    snapshots = SnapshotStore(options.state_dir / "kv", int(options.kv_store_gb * GB), sizes.page)
+    background = Background(pipeline, history if options.save_history else None, snapshots if options.kv_store_gb else None)
+    with ExitStack() as on_failure:
+        on_failure.callback(background.close)
+        verify = options.verify != "never"
+        load_dense(model, catalog, pipeline, verify=verify, progress=lambda done: progress("loading dense weights", done))
+        pipeline.forget_counts()
+        bind_scratch(model)
+        pages = PagePool(sizes, plan.ctx, memory, fingerprint(model, catalog), lambda: plan.idle_kv(memory.budget))
+        on_failure.pop_all()
+
+    cache = _expert_cache(catalog, options, plan, pipeline, memory)
+    prefixes = Prefixes(pages, background, memory, sizes)
+    memory.reclaimers = [pages.free_a_surplus_page, cache.shrink, pages.free_an_idle_page, prefixes.drop_a_parked_chunk]
+    pilot = Pilot(model.banks[0].top_k) if options.prefetch else None
+    _log_plan(plan, cpu)
+    return Parts(
+        options=options,
+        plan=plan,
+        eos_ids=eos_ids,
+        memory=memory,
+        pipeline=pipeline,
+        background=background,
+        history=history,
+        cache=cache,
+        residency=Residency(plan, options, memory, cache, history, rss),
+        pages=pages,
+        prefixes=prefixes,
+        forward=Forward(model, cpu, cache, history.routed, pilot),
+    )
+
+
+def _expert_cache(
+    catalog: Catalog, options: Options, plan: MemoryPlan, pipeline: ReadPipeline, memory: MemoryLedger
+) -> ExpertCache:
+    records, layers = catalog.experts, len(catalog.experts)
+    policy = (LruPolicy if options.policy == "lru" else AdaptivePolicy)(layers, len(records[0]))
+    staging = Staging(records, pipeline, memory, places=plan.staging_places, size=plan.staging, verify=options.verify)
+    fewest, most = plan.least_cap * layers, plan.most_cap * layers
+    return ExpertCache(records, pipeline, staging, memory, policy, fewest=fewest, most=most)
+
+
+class _GenerationConfig(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def _eos_ids(model: Blueprint, folder: Path) -> frozenset[int]:
+    named, path = [model.config.eos_token_id], folder / "generation_config.json"
+    if path.exists():
+        try:
+            named.append(msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_GenerationConfig).eos_token_id)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise FormatError(f"{path}: {error}") from error
+    return frozenset(token for ids in named for token in ([ids] if isinstance(ids, int) else ids or ()))
+
+
+def _log_plan(plan: MemoryPlan, cpu: kernels.Cpu) -> None:
+    log.info(
+        "memory plan",
+        budget_gb=round(plan.budget / GB, 2),
+        elastic=plan.elastic,
+        dense_gb=round(plan.sizes.dense / GB, 2),
+        other_fixed_gb=round((plan.fixed - plan.sizes.dense) / GB, 2),
+        cap=f"{plan.cap:.3g}/{plan.sizes.model.banks[0].count}",
+        experts_gb=round(plan.cap * plan.sizes.per_cap / GB, 2),
+        ctx=plan.ctx,
+        full_ctx_kv_gb=round(plan.sizes.kv(plan.ctx) / GB, 2),
+        chunk=plan.chunk,
+        isa=kernels.isa(),
+        threads=cpu.threads,
+    )

@@ -1,0 +1,76 @@
+"""What a model's parts take in memory, from its files or from its config alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from colibrid.experts.arena import slot_bytes
+from colibrid.experts.fetch import landing_bytes
+from colibrid.extensions.formats import Format
+from colibrid.extensions.kernels import PAGE_TOKENS, Mixer, row_stride
+from colibrid.families.blueprint import SPAN_TOKENS, Blueprint
+from colibrid.store.catalog import Catalog
+from colibrid.store.encodings import dense_encoding, expert_encodings
+
+
+@dataclass(frozen=True)
+class Sizes:
+    model: Blueprint
+    dense: int
+    experts: Sequence[int]  # one expert of each MoE layer
+    landing: int  # for the raw bytes of an expert that must be converted
+    formats: frozenset[Format]  # of the experts' matrices
+    exact: bool
+
+    @classmethod
+    def of_catalog(cls, model: Blueprint, catalog: Catalog) -> "Sizes":
+        records = [record for bank in catalog.experts for record in bank]
+        return cls(
+            model,
+            dense=sum(slot_bytes(record.nbytes) for record in catalog.dense.values()),
+            experts=[max(slot_bytes(record.nbytes) for record in bank) for bank in catalog.experts],
+            landing=max(slot_bytes(landing_bytes(record)) for record in records),
+            formats=frozenset(encoding.format for record in records for encoding in record.encodings),
+            exact=catalog.exact,
+        )
+
+    @classmethod
+    def of_config(cls, model: Blueprint, bits: int, dense_bits: int | None) -> "Sizes":
+        encodings = expert_encodings(model.banks[0], bits)
+        return cls(
+            model,
+            dense=sum(slot_bytes(dense_encoding(spec, bits, dense_bits).nbytes) for spec in model.tensors),
+            experts=[slot_bytes(sum(encoding.nbytes for encoding in encodings))] * len(model.banks),
+            landing=0,
+            formats=frozenset(encoding.format for encoding in encodings),
+            exact=bits == 16,
+        )
+
+    @property
+    def per_cap(self) -> int:
+        """One expert in every MoE layer."""
+        return sum(self.experts)
+
+    @property
+    def all_experts(self) -> int:
+        return self.per_cap * self.model.banks[0].count
+
+    @property
+    def page(self) -> int:
+        return slot_bytes(self.model.kv_values_per_token * PAGE_TOKENS * (4 if self.exact else 2))
+
+    def kv(self, tokens: int) -> int:
+        return -(-tokens // PAGE_TOKENS) * self.page
+
+    @property
+    def scratch(self) -> int:
+        """The family's buffers, and the quantised copy that a product makes of its inputs."""
+        shapes = [(rows, row_stride(buffer.width)) for buffer, rows in self.model.scratch_buffers.values()]
+        widest = max(width for rows, width in shapes if rows == SPAN_TOKENS)
+        return sum(4 * rows * width for rows, width in shapes) + 2 * SPAN_TOKENS * widest
+
+    def workspace(self, tokens: int) -> int:
+        """What a forward pass of this many tokens holds."""
+        bank = self.model.banks[0]
+        carried = sum(4 * row_stride(buffer.width) for buffer in self.model.carried_buffers)
+        per_token = carried + Mixer.bytes_per_token(bank.hidden, bank.top_k, self.formats)
+        return tokens * per_token + Mixer.fixed_bytes(bank.hidden, bank.width, bank.top_k)

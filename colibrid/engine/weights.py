@@ -1,0 +1,66 @@
+"""Gives a blueprint its memory: the dense weights, read through the drives' queues, and the scratch buffers."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibrid.errors import StorageError
+from colibrid.experts.arena import slot_bytes
+from colibrid.experts.fetch import DEMAND, Fetch, State, landing_bytes
+from colibrid.experts.pipeline import ReadPipeline
+from colibrid.experts.staging import MAX_STALLS
+from colibrid.extensions.kernels import row_stride
+from colibrid.extensions.memory import allocate
+from colibrid.families.blueprint import Blueprint
+from colibrid.store.catalog import Catalog
+
+WINDOW_BYTES = 64 << 20
+
+
+def load_dense(
+    model: Blueprint, catalog: Catalog, pipeline: ReadPipeline, *, verify: bool, progress: Callable[[float], None]
+) -> None:
+    """The largest go first, so the raw copy of one that is converted fits in memory that is not yet used."""
+    total = sum(slot_bytes(record.nbytes) for record in catalog.dense.values())
+    free, loaded = memoryview(allocate(total)), 0
+    unread = deque(sorted(catalog.dense, key=lambda name: -catalog.dense[name].nbytes))
+    reading: deque[tuple[str, Fetch]] = deque()
+
+    def start(name: str, memory: memoryview) -> Fetch:
+        record = catalog.dense[name]
+        landing = memoryview(allocate(landing_bytes(record))) if record.convert else None
+        pipeline.submit(fetch := Fetch(record, memory, landing, DEMAND, verify))
+        return fetch
+
+    while unread or reading:
+        while unread and sum(len(fetch.memory) for _, fetch in reading) < WINDOW_BYTES:
+            size = slot_bytes(catalog.dense[name := unread.popleft()].nbytes)
+            reading.append((name, start(name, free[:size])))
+            free = free[size:]
+        name, fetch = reading.popleft()
+        for stalls in range(MAX_STALLS + 1):
+            while fetch.state is State.PENDING:
+                pipeline.wait([fetch])
+            if fetch.state is State.DONE:
+                break
+            if fetch.state is State.FAILED or stalls == MAX_STALLS:
+                raise StorageError(fetch.error)
+            fetch = start(name, memoryview(allocate(len(fetch.memory))))  # the stuck read may still write to the old
+        model.matrices[name].bind(fetch.record.encodings[0], fetch.memory)
+        loaded += len(fetch.memory)
+        progress(loaded / total)
+
+
+def bind_scratch(model: Blueprint) -> None:
+    buffers = list(model.scratch_buffers.values())
+    for (buffer, _), rows in zip(buffers, float_rows([(rows, buffer.width) for buffer, rows in buffers]), strict=True):
+        buffer.bind(rows)
+
+
+def float_rows(shapes: Sequence[tuple[int, int]]) -> list[NDArray[np.float32]]:
+    """An array for each (rows, width), with padded rows, all in one mapping."""
+    ends = np.cumsum([rows * row_stride(width) for rows, width in shapes])
+    parts = np.split(np.frombuffer(allocate(4 * int(ends[-1])), np.float32), ends[:-1])
+    return [part.reshape(rows, -1) for part, (rows, _) in zip(parts, shapes, strict=True)]

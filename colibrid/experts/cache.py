@@ -1,0 +1,237 @@
+"""The experts in memory. Only the compute thread calls this, so a hit takes no lock and no other thread."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from colibrid.experts.arena import Slot, slot_bytes
+from colibrid.experts.fetch import DEMAND, State
+from colibrid.experts.memory import MemoryLedger
+from colibrid.experts.pipeline import ReadPipeline
+from colibrid.experts.policy import AdaptivePolicy, Key
+from colibrid.experts.staging import Staging
+from colibrid.extensions.kernels import Expert
+from colibrid.store.catalog import Record
+
+WARMING = 1 << 20  # the last priority
+WARMING_LOADS = 4
+WARMING_WAIT_S = 0.005
+WAVE_ARRIVALS = 4
+
+
+class ExpertCache:
+    """For each layer: `request`, then any `guess`, then run through `waves`."""
+
+    def __init__(
+        self,
+        records: Sequence[Sequence[Record]],
+        pipeline: ReadPipeline,
+        staging: Staging,
+        memory: MemoryLedger,
+        policy: AdaptivePolicy,
+        *,
+        fewest: int,
+        most: int,
+    ) -> None:
+        self.staging = staging
+        self.policy = policy
+        self.resident: list[dict[int, Expert]] = [{} for _ in records]
+        self.fewest = fewest  # KV and prefill cannot take these
+        self.wait_s = 0.0
+        self._records = records
+        self._pipeline = pipeline
+        self._memory = memory
+        self._most = most
+        self._slots: dict[Key, Slot] = {}
+        self._typical_size = max(1, sum(slot_bytes(row[0].nbytes) for row in records) // len(records))
+        self._unstarted: deque[Key] = deque()
+        self._guesses: deque[tuple[Key, int]] = deque()
+        self._to_warm: deque[Key] = deque()
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    @property
+    def capacity(self) -> int:
+        """How many experts could be resident now."""
+        return min(self._most, len(self._slots) + max(0, self._memory.free) // self._typical_size)
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self._slots) == self.policy.resident.size
+
+    @property
+    def read_s(self) -> float:
+        """How long one expert takes to read."""
+        return self._typical_size / (sum(queue.bytes_per_s for queue in self._pipeline.queues) or math.inf)
+
+    def request(self, layer: int, needed: list[int]) -> int:
+        """Start reading what is missing, and return how many experts that is."""
+        resident, loads = self.resident[layer], self.staging.loads
+        missing = [(layer, expert) for expert in needed if expert not in resident]
+        if not (missing or loads or self._guesses):
+            return 0
+        self._guesses.clear()
+        wanted = set(missing)
+        for key, load in list(loads.items()):
+            if key in wanted:
+                if load.fetch.state in (State.FAILED, State.STALLED):
+                    self.staging.abandon(key)
+                else:
+                    self._pipeline.hurry(load.fetch, DEMAND)
+            elif key[0] == layer or load.fetch.priority == WARMING:
+                self._drop(key)
+        self._unstarted = deque(key for key in missing if key not in loads)
+        self._start_loads()
+        return len(missing)
+
+    def guess(self, layer: int, guesses: Iterable[tuple[int, int]]) -> None:
+        """Read these (expert, priority) in the order given, as places fall free."""
+        self._guesses.extend(((layer, expert), priority) for expert, priority in guesses)
+        self._start_loads()
+
+    def waves(self, layer: int, needed: list[int], *, any_order: bool) -> Iterator[list[Expert]]:
+        """The needed experts, as they become ready. A wave is good until the next is asked for.
+
+        An empty wave means that a wait goes on. Raises StorageError if an expert has no good copy.
+        """
+        resident, remaining = self.resident[layer], needed
+        if any_order:
+            yield [resident[expert] for expert in needed if expert in resident]
+            remaining = [expert for expert in needed if expert not in resident]
+        else:
+            self.policy.hold(layer, needed)
+        try:
+            while remaining:
+                ready = self._ready(layer, remaining, any_order)
+                arrived = {expert: self._view((layer, expert)) for expert in ready if expert not in resident}
+                if not ready:
+                    self._wait(layer, remaining if any_order else remaining[:1])
+                yield [arrived.get(expert) or resident[expert] for expert in ready]
+                remaining = [e for e in remaining if e not in arrived] if any_order else remaining[len(ready) :]
+                if not any_order:
+                    self.policy.let_go(layer)
+                    self.policy.hold(layer, remaining)
+                for expert in arrived.values():
+                    self._admit((layer, expert.index), expert)
+                self._start_loads()
+        finally:
+            if not any_order:
+                self.policy.let_go(layer)
+
+    def settle(self) -> None:
+        """Forget the reads of a pass that has ended or failed."""
+        self._unstarted.clear()
+        self._guesses.clear()
+        for key in list(self.staging.loads):
+            self._drop(key)
+
+    def shrink(self) -> bool:
+        """Give one expert's memory back."""
+        self.policy.keep_reserve()
+        coldest = self.policy.coldest()
+        if coldest is None or len(self._slots) + len(self.staging.set_aside) <= self.fewest:
+            return False
+        self._evict(coldest)
+        self.staging.trim()
+        return True
+
+    def warm_with(self, keys: Iterable[Key]) -> None:
+        self._to_warm = deque(keys)
+
+    def warm(self) -> bool:
+        """Spend a moment of idle time on filling the cache. False when there is nothing more to do."""
+        loads = self.staging.loads
+        for key, load in list(loads.items()):
+            if load.fetch.state is not State.PENDING:
+                self._drop(key)
+        while self._to_warm and len(loads) < WARMING_LOADS and self.staging.has_place(WARMING):
+            if len(self._slots) + len(loads) >= self.capacity:
+                self._to_warm.clear()
+            elif (key := self._to_warm.popleft()) not in self._slots and key not in loads:
+                self.staging.start(key, WARMING)
+        if loads:
+            self._pipeline.wait([load.fetch for load in loads.values()], WARMING_WAIT_S)
+        return bool(loads or self._to_warm and self.staging.has_place(WARMING))
+
+    def _ready(self, layer: int, remaining: list[int], any_order: bool) -> list[int]:
+        if any_order:
+            return [expert for expert in remaining if self.staging.has_arrived((layer, expert))]
+        ready, arrivals = [], 0
+        for expert in remaining:
+            if expert not in self.resident[layer]:
+                # A wave holds its places until it is computed, so a long one would leave the drives idle.
+                if arrivals >= WAVE_ARRIVALS or not self.staging.has_arrived((layer, expert)):
+                    break
+                arrivals += 1
+            ready.append(expert)
+        return ready
+
+    def _wait(self, layer: int, experts: list[int]) -> None:
+        loads, began = self.staging.loads, time.perf_counter()
+        fetches = [loads[key].fetch for expert in experts if (key := (layer, expert)) in loads]
+        if fetches:
+            self._pipeline.wait(fetches)
+        else:
+            self._make_place(layer)
+        self.wait_s += time.perf_counter() - began
+
+    def _make_place(self, layer: int) -> None:
+        """Every place is held by reads that are not the next one needed."""
+        self.staging.set_aside_abandoned()
+        if not self.staging.has_place(DEMAND):
+            key = max(self.staging.loads, key=lambda key: (key[0] != layer, key))
+            self.staging.abandon(key)
+            self.staging.set_aside_abandoned()
+            if key[0] == layer:
+                self._unstarted = deque(sorted([*self._unstarted, key]))
+
+    def _start_loads(self) -> None:
+        staging = self.staging
+        while self._unstarted and staging.has_place(DEMAND):
+            staging.start(self._unstarted.popleft(), DEMAND)
+        while self._guesses and not self._unstarted and staging.has_place(self._guesses[0][1]):
+            key, priority = self._guesses.popleft()
+            if key in staging.loads:
+                self._pipeline.hurry(staging.loads[key].fetch, priority)
+            elif key not in self._slots:
+                staging.start(key, priority, guessed=True)
+
+    def _view(self, key: Key) -> Expert:
+        fetch = self.staging.loads[key].fetch
+        return Expert(key[1], fetch.record.encodings, fetch.memory)
+
+    def _drop(self, key: Key) -> None:
+        """An expert that nobody asked for is kept only if it has arrived and displaces nothing."""
+        fetch = self.staging.loads[key].fetch
+        if fetch.state is State.DONE and self._displaced_by(key) is None:
+            self._admit(key, self._view(key))
+            return
+        self.staging.abandon(key)
+        if fetch.priority == WARMING and fetch.state is State.CANCELLED:
+            self._to_warm.appendleft(key)
+
+    def _displaced_by(self, key: Key) -> Key | None:
+        size = slot_bytes(self._records[key[0]][key[1]].nbytes)
+        full = len(self._slots) >= self._most or self._memory.free < size
+        return self.policy.displaced_by(key, self.capacity, full=full)
+
+    def _admit(self, key: Key, expert: Expert) -> None:
+        while (displaced := self._displaced_by(key)) and displaced != key:
+            self._evict(displaced)
+        slot = self.staging.collect(key)
+        if displaced:
+            self.staging.put(slot)
+            return
+        self._memory.take("experts", len(slot.memory))
+        self._slots[key] = slot
+        self.resident[key[0]][key[1]] = expert
+        self.policy.add(key)
+
+    def _evict(self, key: Key) -> None:
+        slot = self._slots.pop(key)
+        del self.resident[key[0]][key[1]]
+        self.policy.remove(key)
+        self._memory.give("experts", len(slot.memory))
+        self.staging.put(slot)

@@ -1,0 +1,90 @@
+"""One drive's queue, measured speed and health. Callers pass the time, and hold the pipeline's lock."""
+
+from bisect import insort
+
+from colibrid.experts.fetch import DEMAND, Piece
+from colibrid.store.drives import Drive
+
+LANES = 4  # reads in flight on one drive
+GUESS_LANES = 2  # a read cannot be taken back, so guesses leave room for demand
+SPEED_HALF_LIFE_S = 0.25
+REMEASURE_AFTER_S = 3.0
+STALL_S = 2.0
+STALL_FACTOR = 8  # times the expected wait, where that is longer
+GIVE_UP_S = 30.0  # long enough for a sleeping disk to spin up
+BENCH_S = (5.0, 300.0)  # doubles from the first to the second while failures go on
+
+
+class DriveQueue:
+    def __init__(self, drive: Drive) -> None:
+        self.drive = drive
+        self.waiting: list[Piece] = []  # by priority, then by arrival
+        self.active: list[Piece] = []  # oldest first
+        self.bytes_read = self.reads = self.failures = 0
+        self.weighted_bytes = 0.0  # assigned so far, over the drive's fixed weight
+        self.outages = 0  # benchings since the last good read
+        self.benched_until = 0.0
+        self.bytes_per_s = 0.0
+        self._recent_bytes = self._recent_s = self._busy_since = self._measured_at = 0.0
+
+    def push(self, piece: Piece) -> None:
+        insort(self.waiting, piece, key=lambda waiting: waiting.fetch.priority)
+
+    @property
+    def free_lanes(self) -> int:
+        """For the first piece that waits."""
+        return max(0, (LANES if self.waiting[0].fetch.priority == DEMAND else GUESS_LANES) - len(self.active))
+
+    def start(self, now: float) -> Piece | None:
+        if not self.waiting or not self.free_lanes:
+            return None
+        if not self.active:
+            self._busy_since = now
+        piece = self.waiting.pop(0)
+        piece.started = now
+        self.active.append(piece)
+        return piece
+
+    def finish(self, piece: Piece, now: float, *, good: bool) -> None:
+        self.active.remove(piece)
+        if good:
+            self.bytes_read += piece.length
+            self.reads += 1
+            self.measure(piece.length, now - self._busy_since, now)
+        else:
+            self.failures += 1
+        self._busy_since = now
+
+    def measure(self, size: float, seconds: float, now: float) -> None:
+        keep = 0.5 ** ((now - self._measured_at) / SPEED_HALF_LIFE_S)
+        self._recent_bytes = self._recent_bytes * keep + size
+        self._recent_s = self._recent_s * keep + seconds
+        self._measured_at = now
+        self.bytes_per_s = self._recent_bytes / max(self._recent_s, 1e-9)
+
+    def backlog(self, priority: int) -> int:
+        """The bytes that a new read of this priority would wait behind."""
+        ahead = sum(piece.length for piece in self.waiting if piece.fetch.priority <= priority)
+        return ahead + sum(piece.length for piece in self.active)
+
+    def needs_measuring(self, now: float) -> bool:
+        """A drive that once seemed slow gets no reads, and so would never be seen to recover."""
+        return not self.active and not self.waiting and now - self._measured_at > REMEASURE_AFTER_S
+
+    def stalled(self, now: float) -> list[Piece]:
+        if not self.active or now - self.active[0].started < STALL_S:
+            return []
+        expected = sum(piece.length for piece in self.active) / self.bytes_per_s if self.bytes_per_s else 0
+        limit = min(max(STALL_S, STALL_FACTOR * expected), GIVE_UP_S)
+        return [piece for piece in self.active if now - piece.started >= limit]
+
+    def is_lost(self, now: float) -> bool:
+        return bool(self.active) and now - self.active[0].started >= GIVE_UP_S
+
+    def is_benched(self, now: float) -> bool:
+        return now < self.benched_until or bool(self.stalled(now))
+
+    def bench(self, now: float) -> None:
+        if now >= self.benched_until:
+            self.benched_until = now + min(BENCH_S[0] * 2 ** min(self.outages, 16), BENCH_S[1])
+            self.outages += 1

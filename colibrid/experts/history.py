@@ -1,0 +1,153 @@
+"""How often each expert was chosen, kept in colibri's `.coli_usage` format."""
+
+import fcntl
+import os
+import re
+from pathlib import Path
+
+import aiofiles
+import aiofiles.os
+import anyio.to_thread
+import numpy as np
+import structlog
+from numpy.typing import NDArray
+
+from colibrid.errors import ColibridError, FormatError, StorageError
+from colibrid.families.blueprint import Blueprint
+from colibrid.options import Options
+from colibrid.store.catalog import Catalog
+
+log = structlog.get_logger()
+
+FILE_NAME = ".coli_usage"
+VERSION = 1
+HALF_LIFE_TOKENS = 50_000
+MAX_COUNT = 2**32 - 1
+MAX_BYTES = 16 << 20
+_NUMBER = re.compile(rb"[-+]?\d{1,20}")
+
+
+def engine_id(family: str) -> int:
+    """32-bit FNV-1a."""
+    digest = 0x811C9DC5
+    for byte in family.encode():
+        digest = (digest ^ byte) * 0x01000193 & 0xFFFFFFFF
+    return digest
+
+
+def history_path(catalog: Catalog, options: Options) -> Path:
+    if options.history:
+        return options.history
+    if os.access(catalog.folder, os.W_OK):
+        return catalog.folder / FILE_NAME
+    return options.state_dir / "history" / catalog.identity / FILE_NAME
+
+
+def parse(data: bytes, layers: int, experts: int, family: str) -> NDArray[np.int64]:
+    """Counts for [layers + 1, experts]; the last row is colibri's, for its MTP layer. Raises ValueError."""
+    numbers = []
+    for word in data.removeprefix(b"\xef\xbb\xbf").split():
+        if not _NUMBER.fullmatch(word):
+            if len(numbers) < 3:
+                raise ValueError("it is not a usage history")
+            break
+        numbers.append(int(word))
+    table = np.zeros((layers + 1, experts), np.int64)
+    for layer, expert, count in zip(numbers[::3], numbers[1::3], numbers[2::3], strict=False):
+        if layer == -1 and (expert, count) != (layers, experts):
+            raise ValueError(f"it is for {expert} layers of {count} experts, not {layers} of {experts}")
+        if layer == -2 and expert > VERSION:
+            raise ValueError(f"its version is {expert}, and this release reads {VERSION}")
+        if layer == -2 and count != engine_id(family):
+            raise ValueError(f"it is for another family than {family}")
+        if 0 <= layer <= layers and 0 <= expert < experts and count > 0:
+            table[layer, expert] = min(int(table[layer, expert]) + count, MAX_COUNT)
+    return table
+
+
+def serialise(table: NDArray[np.int64], family: str) -> bytes:
+    lines = [f"{layer} {expert} {min(table[layer, expert], MAX_COUNT)}\n" for layer, expert in np.argwhere(table)]
+    header = f"-1 {len(table) - 1} {table.shape[1]}\n-2 {VERSION} {engine_id(family)}\n"
+    return (header + "".join(lines)).encode() if lines else b""
+
+
+def _read_table(path: Path, model: Blueprint) -> NDArray[np.int64]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES} bytes")
+        return parse(data, model.config.num_hidden_layers, model.banks[0].count, model.family.name)
+    except OSError as error:
+        raise StorageError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise FormatError(f"{path}: {error}") from error
+
+
+def read_counts(path: Path, model: Blueprint) -> NDArray[np.int64]:
+    """[MoE layers, experts]"""
+    return _read_table(path, model)[[bank.layer for bank in model.banks]]
+
+
+class History:
+    def __init__(self, catalog: Catalog, model: Blueprint, options: Options) -> None:
+        self.path = history_path(catalog, options)
+        self.routed = np.zeros((len(model.banks), model.banks[0].count), np.int64)  # the engine adds to this
+        self._model = model
+        self._layers = [bank.layer for bank in model.banks]
+        self._table = np.zeros((model.config.num_hidden_layers + 1, model.banks[0].count))
+        self._folded = (self.routed.copy(), self._table[self._layers])  # `routed` as it was, and the usage then
+        self._refused = self._warned = False
+        # A read-only model may come with a history, which serves until there is one of our own.
+        source = self.path if options.history or os.path.lexists(self.path) else catalog.folder / FILE_NAME
+        try:
+            if os.path.lexists(source):
+                self._table[:] = _read_table(source, model)
+                self._folded = (self.routed.copy(), self._table[self._layers])
+        except ColibridError as error:
+            log.warning("the history is not used", error=str(error))
+            self._refused = source == self.path
+
+    def usage(self) -> NDArray[np.float64]:
+        return self._fold()[1]
+
+    def _fold(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        (before, usage), routed = self._folded, self.routed.copy()
+        fresh = routed - before
+        tokens = fresh.sum() / len(self._layers) / self._model.banks[0].top_k
+        return routed, usage * 0.5 ** (tokens / HALF_LIFE_TOKENS) + fresh
+
+    async def save(self) -> None:
+        """Atomically. A failure costs a warning, and leaves the old file."""
+        if np.array_equal(self.routed, self._folded[0]):
+            return
+        self._folded = self._fold()
+        self._table[self._layers] = self._folded[1]
+        data = serialise(np.floor(self._table + 0.5).astype(np.int64), self._model.family.name)
+        temporary = self.path.with_name(f"{self.path.name}.tmp")
+        try:
+            await aiofiles.os.makedirs(self.path.parent, exist_ok=True)
+            async with aiofiles.open(temporary, "ab") as file:
+                await anyio.to_thread.run_sync(_claim, file.fileno(), temporary)
+                await file.write(data)
+                await file.flush()
+                await anyio.to_thread.run_sync(os.fsync, file.fileno())
+                if self._refused:
+                    await aiofiles.os.replace(self.path, self.path.with_name(f"{self.path.name}.refused"))
+                    self._refused = False
+                await aiofiles.os.replace(temporary, self.path)
+            self._warned = False
+        except BlockingIOError:
+            pass  # another process is saving the same model's history
+        except OSError as error:
+            if not self._warned:
+                log.warning("the history could not be saved", path=str(self.path), error=error.strerror)
+            self._warned = True
+
+
+def _claim(descriptor: int, path: Path) -> None:
+    """Make the temporary file ours alone, and empty."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if not path.exists() or not os.path.samestat(os.fstat(descriptor), path.stat()):
+        raise BlockingIOError
+    os.ftruncate(descriptor, 0)

@@ -1,0 +1,78 @@
+"""The memory and cores that this process may use, cgroup limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Memory:
+    total: int
+    available: int
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup folders and their parents, in both versions of the hierarchy."""
+    with suppress(FileNotFoundError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                for folder in (own, *own.parents):
+                    yield root / "sys/fs/cgroup" / (controller if controllers else "") / folder
+
+
+def _numbers(path: Path) -> list[int]:
+    """Nothing if the file is absent, or says that there is no limit."""
+    try:
+        numbers = [int(word) for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(0 <= number < 2**60 for number in numbers) else []
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {words[0].rstrip(":"): int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+
+
+def read_memory(root: Path = ROOT) -> Memory:
+    meminfo = _fields(root / "proc/meminfo")
+    total, available = meminfo["MemTotal"] * 1024, meminfo["MemAvailable"] * 1024
+    for folder in _cgroups("memory", root):
+        limits = [n for name in ("max", "high", "limit_in_bytes") for n in _numbers(folder / f"memory.{name}")]
+        if limits:
+            used = sum(_numbers(folder / "memory.current") or _numbers(folder / "memory.usage_in_bytes"))
+            stat = _fields(folder / "memory.stat")
+            page_cache = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file"))
+            total = min(total, *limits)
+            available = min(available, max(0, min(limits) - max(0, used - page_cache)))
+    return Memory(total, available)
+
+
+def available_memory() -> int:
+    return read_memory().available
+
+
+def resident_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def default_threads(root: Path = ROOT) -> int:
+    """Physical cores within the affinity mask and the CPU quota."""
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
+    threads = len(cores)
+    for folder in _cgroups("cpu", root):
+        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        if len(quota) == 2:
+            threads = min(threads, math.ceil(quota[0] / quota[1]))
+    return max(1, threads)

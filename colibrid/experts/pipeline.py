@@ -1,0 +1,202 @@
+"""Runs the drives' queues: a fixed set of anyio lanes per drive, and a watcher per mirror.
+
+A lane keeps its worker thread and takes its next piece from the queue itself. So a busy drive never waits
+for the event loop, and a drive that hangs holds only its own lanes.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+import anyio
+import anyio.to_thread
+import structlog
+from anyio.abc import TaskStatus
+
+from colibrid.experts.dispatch import Dispatcher
+from colibrid.experts.drive_queue import LANES, DriveQueue
+from colibrid.experts.fetch import Fetch, Piece, State
+from colibrid.options import GB, Options
+from colibrid.store.catalog import Catalog
+from colibrid.store.drives import drives_of
+
+log = structlog.get_logger()
+Result = TypeVar("Result")
+
+RESCAN_S = 5.0
+FIRST_SCAN_S = 5.0  # a mirror that takes longer joins when it is ready
+WAIT_TICK_S = 0.25
+
+
+class ReadPipeline:
+    def __init__(self, catalog: Catalog, options: Options) -> None:
+        self.queues = [DriveQueue(drive) for drive in drives_of(catalog, options)]
+        self.bytes_read = 0
+        self._shards = catalog.shards
+        self._dispatcher = Dispatcher(self.queues)
+        self._lock = threading.Lock()
+        self._settled = threading.Condition(self._lock)
+        self._has_work = {queue: threading.Condition(self._lock) for queue in self.queues}
+        self._closed = False
+        self._in_flight = 0
+        self._busy_s = self._busy_since = 0.0
+
+    @property
+    def busy_s(self) -> float:
+        """Total time with a read in flight."""
+        with self._lock:
+            return self._busy_s + (time.monotonic() - self._busy_since if self._in_flight else 0)
+
+    def forget_counts(self) -> None:
+        """After the dense weights, so that the counters are of experts alone."""
+        with self._lock:
+            self.bytes_read = 0
+            for queue in self.queues:
+                queue.bytes_read = queue.reads = 0
+
+    def submit(self, fetch: Fetch) -> None:
+        """The caller bounds the queues, by the memory that it has for fetches."""
+        with self._lock:
+            self._dispatcher.submit(fetch, time.monotonic())
+            self._wake_lanes()
+
+    def hurry(self, fetch: Fetch, priority: int) -> None:
+        with self._lock:
+            self._dispatcher.hurry(fetch, priority, time.monotonic())
+            self._wake_lanes()
+
+    def cancel(self, fetch: Fetch) -> None:
+        with self._lock:
+            self._dispatcher.end(fetch, State.CANCELLED)
+
+    def wait(self, fetches: Collection[Fetch], timeout: float = WAIT_TICK_S) -> None:
+        """Return when a fetch may have ended. Stalls are found here, so an idle pipeline needs no timer."""
+        with self._lock:
+            if all(fetch.state is State.PENDING for fetch in fetches):
+                self._settled.wait(timeout)
+            self._dispatcher.check_stalls(time.monotonic())
+            self._wake_lanes()
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        """Serve the queues until cancelled. A read that is stuck is left behind, not waited for."""
+        try:
+            async with anyio.create_task_group() as tasks:
+                for queue in self.queues:
+                    for _ in range(LANES):
+                        tasks.start_soon(_in_own_thread, self._lane, queue)
+                scanned = {queue: anyio.Event() for queue in self.queues if queue.drive.replica}
+                for queue, event in scanned.items():
+                    tasks.start_soon(self._watch_mirror, queue, event)
+                with anyio.move_on_after(FIRST_SCAN_S):
+                    for event in scanned.values():
+                        await event.wait()
+                if scanned:
+                    await self._announce_split()
+                task_status.started()
+        finally:
+            with self._lock:
+                self._closed = True
+                for condition in self._has_work.values():
+                    condition.notify_all()
+
+    async def _watch_mirror(self, queue: DriveQueue, scanned: anyio.Event) -> None:
+        drive = queue.drive
+        while True:
+            if await _in_own_thread(drive.rescan, self._shards) or not scanned.is_set():
+                log.info(
+                    f"[MIRROR] {drive.folder}: {len(drive.shards)}/{len(self._shards)} shards (replica {drive.replica})"
+                )
+            scanned.set()
+            await anyio.sleep(RESCAN_S)
+
+    async def _announce_split(self) -> None:
+        usable = [queue for queue in self.queues if queue.drive.shards]
+        shares, basis = [queue.drive.weight or 0.0 for queue in usable], "COLI_DISK_WEIGHTS"
+        if not any(shares):
+            with anyio.move_on_after(FIRST_SCAN_S):
+                async with anyio.create_task_group() as probes:
+                    for queue in usable:
+                        probes.start_soon(_in_own_thread, self._probe, queue)
+            shares, basis = [queue.bytes_per_s for queue in usable], "measured"
+            names = ["mirror" if queue.drive.replica else "primary" for queue in usable]
+            speeds = (f"{name} {speed / GB:.2f} GB/s" for name, speed in zip(names, shares, strict=True))
+            log.info(f"[MIRROR] probe: {' | '.join(speeds)}")
+        split = " / ".join(f"{share / (sum(shares) or math.inf):.0%}" for share in shares)
+        log.info(f"[MIRROR] {len(usable)} drives | read split {split} ({basis})")
+
+    def _probe(self, queue: DriveQueue) -> None:
+        try:
+            speed = queue.drive.probe(self._shards)
+        except OSError:
+            return  # its first real read reports the cause
+        with self._lock:
+            queue.measure(speed * 0.01, 0.01, time.monotonic())
+
+    def _wake_lanes(self) -> None:
+        for queue, condition in self._has_work.items():
+            if queue.waiting:
+                condition.notify(min(len(queue.waiting), queue.free_lanes))
+
+    def _lane(self, queue: DriveQueue) -> None:
+        while piece := self._next_piece(queue):
+            fetch, cause = piece.fetch, _read(queue, piece)
+            with self._lock:
+                now = time.monotonic()
+                self._in_flight -= 1
+                self._busy_s += now - self._busy_since
+                self._busy_since = now
+                if cause:
+                    self._dispatcher.failed(queue, piece, cause, now)
+                    self._wake_lanes()
+                else:
+                    self.bytes_read += piece.length
+                    self._dispatcher.succeeded(queue, piece, now)
+                complete = not fetch.unread and fetch.state is State.PENDING
+                if not (complete and fetch.record.convert):
+                    self._leave(fetch, State.DONE if complete else None)
+                    continue
+                self._wake_lanes()
+            try:
+                fetch.convert()
+            except Exception as error:
+                cause = f"{queue.drive.folder / piece.extent.shard}: {error}"
+            with self._lock:
+                self._leave(fetch, State.FAILED if cause else State.DONE, cause)
+
+    def _next_piece(self, queue: DriveQueue) -> Piece | None:
+        with self._lock:
+            while not self._closed:
+                now = time.monotonic()
+                if piece := queue.start(now):
+                    if not self._in_flight:
+                        self._busy_since = now
+                    self._in_flight += 1
+                    piece.fetch.active += 1
+                    return piece
+                self._has_work[queue].wait()
+        return None
+
+    def _leave(self, fetch: Fetch, state: State | None, error: str = "") -> None:
+        fetch.active -= 1
+        if state:
+            self._dispatcher.end(fetch, state, error)
+        if fetch.state is not State.PENDING:
+            self._settled.notify()
+
+
+def _read(queue: DriveQueue, piece: Piece) -> str:
+    """The cause of failure, if any."""
+    try:
+        queue.drive.read(piece.extent.shard, piece.offset, piece.target, piece.needed)
+    except OSError as error:
+        return error.strerror or str(error)
+    if piece.fetch.verify and not piece.matches_sums():
+        return f"the data near byte {piece.offset} does not match its checksum"
+    return ""
+
+
+async def _in_own_thread(function: Callable[..., Result], *arguments: object) -> Result:
+    """With a limiter of its own, a call that never returns takes no thread from anything else."""
+    return await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))

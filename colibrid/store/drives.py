@@ -1,0 +1,109 @@
+"""A folder of shards, on what is taken to be a device of its own. Nothing here writes."""
+
+import errno
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import structlog
+
+from colibrid.extensions.formats import round_up
+from colibrid.extensions.memory import allocate
+from colibrid.options import Options
+from colibrid.store.catalog import SECTOR, Catalog, Shard
+from colibrid.store.copies import mismatch
+
+log = structlog.get_logger()
+
+PROBE_SECONDS = 0.1
+PROBE_READ = 2 << 20
+PROBE_SHARDS = 16
+
+
+class Drive:
+    def __init__(
+        self, name: str, folder: Path, shards: frozenset[str], *, direct: bool, weight: float | None, replica: int = 0
+    ) -> None:
+        self.name = name
+        self.folder = folder
+        self.shards = shards
+        self.direct = direct
+        self.weight = weight  # a fixed share of the reads; None shares them by measured speed
+        self.replica = replica  # 0 for the model's own folders
+        self._verdicts: dict[str, tuple[tuple[int, ...], str | None]] = {}
+
+    def read(self, shard: str, offset: int, into: memoryview, needed: int) -> None:
+        """Fill `into`, or at least `needed` bytes of it where the file ends.
+
+        The file is opened for each read. That costs microseconds, stays clear of the open-file limit,
+        and lets a drive that was unplugged come back.
+        """
+        direct = self.direct
+        try:
+            descriptor = os.open(f"{self.folder}/{shard}", os.O_RDONLY | (os.O_DIRECT if direct else 0))
+            try:
+                got = os.preadv(descriptor, [into], offset)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if not direct or error.errno != errno.EINVAL:
+                raise
+            if self.direct:
+                self.direct = False
+                log.info("this file system has no direct reads, so they are buffered", folder=str(self.folder))
+            self.read(shard, offset, into, needed)
+            return
+        if got < needed:
+            raise OSError(errno.EIO, f"a read at byte {offset} came up short")
+
+    def rescan(self, shards: Mapping[str, Shard]) -> bool:
+        """Adopt the copies that match, and say whether that changed anything. Only changed files are read."""
+        verdicts = {}
+        try:
+            entries = [entry for entry in os.scandir(self.folder) if entry.name in shards]
+        except OSError:
+            entries = []
+        for entry in entries:
+            try:
+                status = entry.stat()
+            except OSError:
+                continue
+            stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
+            old_stamp, old_verdict = self._verdicts.get(entry.name, (None, None))
+            settled = stamp == old_stamp and old_verdict is None
+            verdict = None if settled else mismatch(shards[entry.name], self.folder)
+            if verdict in ("size", "header") and verdict != old_verdict:
+                log.warning(f"[MIRROR] {entry.path}: {verdict} differs from the primary copy — file skipped")
+            verdicts[entry.name] = (stamp, verdict)
+        self._verdicts, before = verdicts, self.shards
+        self.shards = frozenset(name for name, (_, verdict) in verdicts.items() if verdict is None)
+        return self.shards != before
+
+    def probe(self, shards: Mapping[str, Shard], seconds: float = PROBE_SECONDS) -> float:
+        """Bytes per second in large reads."""
+        buffer, done, began = memoryview(allocate(PROBE_READ)), 0, time.perf_counter()
+        for name in sorted(self.shards, reverse=True)[:PROBE_SHARDS]:
+            for offset in range(0, shards[name].size, PROBE_READ):
+                size = min(PROBE_READ, shards[name].size - offset)
+                self.read(name, offset, buffer[: round_up(size, SECTOR)], size)
+                done += size
+                if time.perf_counter() - began > seconds:
+                    return done / (time.perf_counter() - began)
+        return done / (time.perf_counter() - began)
+
+
+def drives_of(catalog: Catalog, options: Options) -> list[Drive]:
+    """The model's own folders, then its mirrors, which hold nothing until they are scanned."""
+    weights: list[float | None] = [*options.disk_weights] or [None] * (1 + len(options.mirrors))
+    homes: dict[Path, set[str]] = {}
+    for shard in catalog.shards.values():
+        homes.setdefault(shard.folder, set()).add(shard.name)
+    drives = [
+        Drive(f"primary{number + 1 if number else ''}", home, frozenset(names), direct=options.direct, weight=weights[0])
+        for number, (home, names) in enumerate(sorted(homes.items(), key=lambda home: home[0] != catalog.folder))
+    ]
+    return drives + [
+        Drive(f"mirror{replica}", folder, frozenset(), direct=options.direct, weight=weights[replica], replica=replica)
+        for replica, folder in enumerate(options.mirrors, start=1)
+    ]
