@@ -43,7 +43,9 @@ class Blueprint:
     def vector(self, name: str, length: int) -> Matrix:
         return self.tensor(TensorSpec(name, "vector", 1, length, Source(name, (length,))))
 
-    def experts(self, layer: int, count: int, width: int, sources: Callable[[int], tuple[Source, Source, Source]]) -> None:
+    def experts(
+        self, layer: int, count: int, width: int, sources: Callable[[int], tuple[Source, Source, Source]]
+    ) -> None:
         top_k = self.config.num_experts_per_tok
         if top_k > count:
             raise ValueError(f"num_experts_per_tok is {top_k}, but there are only {count} experts")

@@ -89,7 +89,7 @@ def test_a_silent_daemon_times_out_and_a_missing_one_is_named():
 def test_a_closed_pipe_is_quiet_and_ends_the_request():
     reader, writer = os.pipe()
     os.close(reader)
-    with scripted_daemon(data(b"more", b"to come")) as script, open(writer, "wb") as pipe:
+    with scripted_daemon(data(b"more", b"to come")) as script, os.fdopen(writer, "wb") as pipe:
         command = [*COLIBRID, "ask", "--socket", script.socket, "--no-stdin", "hi"]
         result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, timeout=60)
         script.departures.get(timeout=60)

@@ -60,11 +60,15 @@ def assemble(model: Blueprint, catalog: Catalog, options: Options, progress: Pro
     memory, pipeline = MemoryLedger(plan.budget, plan.fixed), ReadPipeline(catalog, options)
     history = History(catalog, model, options)
     snapshots = SnapshotStore(options.state_dir / "kv", int(options.kv_store_gb * GB), sizes.page)
-    background = Background(pipeline, history if options.save_history else None, snapshots if options.kv_store_gb else None)
+    background = Background(
+        pipeline, history if options.save_history else None, snapshots if options.kv_store_gb else None
+    )
     with ExitStack() as on_failure:
         on_failure.callback(background.close)
         verify = options.verify != "never"
-        load_dense(model, catalog, pipeline, verify=verify, progress=lambda done: progress("loading dense weights", done))
+        load_dense(
+            model, catalog, pipeline, verify=verify, progress=lambda done: progress("loading dense weights", done)
+        )
         pipeline.forget_counts()
         bind_scratch(model)
         pages = PagePool(sizes, plan.ctx, memory, fingerprint(model, catalog), lambda: plan.idle_kv(memory.budget))

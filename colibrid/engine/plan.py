@@ -68,7 +68,9 @@ def plan_memory(sizes: Sizes, options: Options, machine: Memory, resident: int =
     budget = int(options.ram_gb * GB) if options.ram_gb else default_budget(resident, 0, machine.available)
     least_ctx, least_cap = _least_ctx(sizes, options), min(options.cap or 1, bank.count)
     if budget < (needed := minimum_budget(sizes, options, resident)):
-        source = f"--ram allows {options.ram_gb:g} GB" if options.ram_gb else f"only {budget / GB:.2f} GB can be had now"
+        source = (
+            f"--ram allows {options.ram_gb:g} GB" if options.ram_gb else f"only {budget / GB:.2f} GB can be had now"
+        )
         raise BudgetError(
             f"this model needs {-(-needed // 10**7) / 100:.2f} GB, and {source}: {sizes.dense / GB:.2f} for dense "
             f"weights, {sizes.kv(least_ctx) / GB:.2f} for a context of {least_ctx}, "
@@ -133,7 +135,9 @@ def _staging_bytes(sizes: Sizes, places: int) -> int:
 def _fixed_bytes(sizes: Sizes, resident: int) -> int:
     model = sizes.model
     records = len(model.banks) * model.banks[0].count + len(model.tensors)
-    process = INTERPRETER_BYTES + BYTES_PER_VOCABULARY_ENTRY * model.config.vocab_size + BYTES_PER_CATALOG_ENTRY * records
+    process = (
+        INTERPRETER_BYTES + BYTES_PER_VOCABULARY_ENTRY * model.config.vocab_size + BYTES_PER_CATALOG_ENTRY * records
+    )
     copies = 3 * sizes.page  # of a page that is being shared, saved or restored
     compute = sizes.scratch + sizes.workspace(MAX_KV_SLOTS) + _staging_bytes(sizes, _staging_places(sizes))
     return max(process, resident) + HEADROOM_BYTES + copies + sizes.dense + compute

@@ -188,7 +188,9 @@ class Worker:
         parts.pages.grow(context, start + size)
         parts.memory.make_room(self._sizes.workspace(size))
         workspace, positions = Workspace(self._forward.cpu, self._sizes, size), range(start, start + size)
-        member.chunk = self._forward.begin(workspace, member.tokens[start : start + size], [context.table] * size, positions)
+        member.chunk = self._forward.begin(
+            workspace, member.tokens[start : start + size], [context.table] * size, positions
+        )
         parts.memory.take("prefill", self._sizes.workspace(size))
         return member.chunk
 

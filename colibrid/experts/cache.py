@@ -153,7 +153,7 @@ class ExpertCache:
                 self.staging.start(key, WARMING)
         if loads:
             self._pipeline.wait([load.fetch for load in loads.values()], WARMING_WAIT_S)
-        return bool(loads or self._to_warm and self.staging.has_place(WARMING))
+        return bool(loads or (self._to_warm and self.staging.has_place(WARMING)))
 
     def _ready(self, layer: int, remaining: list[int], any_order: bool) -> list[int]:
         if any_order:

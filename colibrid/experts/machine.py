@@ -72,7 +72,9 @@ def default_threads(root: Path = ROOT) -> int:
         cores.add(siblings.read_text() if siblings.exists() else str(cpu))
     threads = len(cores)
     for folder in _cgroups("cpu", root):
-        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us") + _numbers(
+            folder / "cpu.cfs_period_us"
+        )
         if len(quota) == 2:
             threads = min(threads, math.ceil(quota[0] / quota[1]))
     return max(1, threads)

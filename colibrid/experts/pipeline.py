@@ -199,4 +199,6 @@ def _read(queue: DriveQueue, piece: Piece) -> str:
 
 async def _in_own_thread(function: Callable[..., Result], *arguments: object) -> Result:
     """With a limiter of its own, a call that never returns takes no thread from anything else."""
-    return await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+    return await anyio.to_thread.run_sync(
+        function, *arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+    )

@@ -69,7 +69,9 @@ class AdaptivePolicy:
             self.pinned[key] = True
 
     def hottest(self, *, unused_too: bool = False) -> list[Key]:
-        order = np.argsort(-self._heat, axis=None, kind="stable")[: None if unused_too else np.count_nonzero(self._heat)]
+        order = np.argsort(-self._heat, axis=None, kind="stable")[
+            : None if unused_too else np.count_nonzero(self._heat)
+        ]
         return [divmod(index, self._heat.shape[1]) for index in order.tolist()]
 
     def keep_reserve(self) -> None:

@@ -100,7 +100,9 @@ def drives_of(catalog: Catalog, options: Options) -> list[Drive]:
     for shard in catalog.shards.values():
         homes.setdefault(shard.folder, set()).add(shard.name)
     drives = [
-        Drive(f"primary{number + 1 if number else ''}", home, frozenset(names), direct=options.direct, weight=weights[0])
+        Drive(
+            f"primary{number + 1 if number else ''}", home, frozenset(names), direct=options.direct, weight=weights[0]
+        )
         for number, (home, names) in enumerate(sorted(homes.items(), key=lambda home: home[0] != catalog.folder))
     ]
     return drives + [

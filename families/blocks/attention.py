@@ -35,7 +35,9 @@ class Attention:
 
         self.norm = residual_norm(model, f"model.layers.{layer}.input_layernorm")
         parts = {"q": self.q, "k": self.k, "v": self.v}
-        self.project = Products(*(linear(model, f"{prefix}.{n}_proj", model.normed, parts[n], bias=bias) for n in parts))
+        self.project = Products(
+            *(linear(model, f"{prefix}.{n}_proj", model.normed, parts[n], bias=bias) for n in parts)
+        )
         self.qk_norms = [
             Norm(model, f"{prefix}.{n}_norm", parts[n], parts[n], size=size if qk_norm == "head" else 0)
             for n in ("qk" if qk_norm else "")

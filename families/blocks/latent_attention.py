@@ -65,7 +65,9 @@ class LatentAttention:
 
         latent = self.kv.columns(0, rank)
         compress = linear(model, f"{prefix}.kv_a_proj_with_mqa", model.normed, self.kv, bias=bias)
-        self.prepare: list[Callable[[kernels.Cpu], None]] = [residual_norm(model, f"model.layers.{layer}.input_layernorm")]
+        self.prepare: list[Callable[[kernels.Cpu], None]] = [
+            residual_norm(model, f"model.layers.{layer}.input_layernorm")
+        ]
         if config.q_lora_rank:
             low = query_latent(model, config.q_lora_rank)
             self.prepare += [

@@ -1,0 +1,30 @@
+# `make demo` and `make test` set up .venv by themselves. PYTHON chooses its interpreter.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(wildcard extensions/*.pyx extensions/*.pxd extensions/*.pxi extensions/c/*.[ch] extensions/c/simd/*.h)
+
+.PHONY: demo test lint
+
+demo: .venv/.product
+	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
+
+test: .venv/.tools
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/cython-lint extensions/*.pyx extensions/*.pxd extensions/*.pxi
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.product: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.tools: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	touch $@ .venv/.product
