@@ -4,6 +4,7 @@ import operator
 import secrets
 from collections import Counter
 from collections.abc import Hashable
+from copy import copy
 from time import perf_counter
 from typing import Literal
 
@@ -37,6 +38,7 @@ class Generation:
         self.alone = False  # a batch failed, and it is not known whose expert was at fault
         self.cached_tokens = self.prefilled = self.decode_steps = 0
         self.profile = Profile()
+        self._prefill_profile: Profile | None = None
         self.submitted_at = perf_counter()
         self.admitted_at = self.first_logits_at = self.last_logits_at = 0.0
         self._seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed % 2**64
@@ -86,6 +88,7 @@ class Generation:
             decode_s=self.last_logits_at - self.first_logits_at,
             decode_steps=self.decode_steps,
             profile=self.profile,
+            prefill_profile=self._prefill_profile or self.profile,
         )
 
     def status(self) -> RequestStatus:
@@ -109,9 +112,11 @@ class Generation:
     def _answer(self, logits: NDArray[np.float32], sampler: Sampler, eos_ids: frozenset[int]) -> Reason | None:
         request, sampling = self.request, self.request.sampling
         self.last_logits_at = perf_counter()
-        self.decode_steps += bool(self.first_logits_at)
-        self.first_logits_at = self.first_logits_at or self.last_logits_at
-        self.prefilled = self.prompt_tokens
+        if self.first_logits_at:
+            self.decode_steps += 1
+        else:
+            self.first_logits_at, self.prefilled = self.last_logits_at, self.prompt_tokens
+            self._prefill_profile = copy(self.profile)
         if not self.max_tokens:
             return "length"
         token = sampler.draw(

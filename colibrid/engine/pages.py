@@ -4,7 +4,6 @@ import hashlib
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
 from colibrid.engine.sizes import Sizes
 from colibrid.experts.arena import Arena, Slot
@@ -17,6 +16,11 @@ Tokens = tuple[int, ...]
 def extend_digest(prefix: bytes, tokens: Sequence[int]) -> bytes:
     """Names a prefix. The hash is cryptographic, since clients who do not trust each other share the cache."""
     return hashlib.blake2b(prefix + array("I", tokens).tobytes(), digest_size=20).digest()
+
+
+def _common_length(left: Tokens, right: Tokens) -> int:
+    pairs = enumerate(zip(left, right, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(left), len(right)))
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +73,7 @@ class PagePool:
         own = tuple(tokens[context.length : min(limit, context.length + PAGE_TOKENS)])
         rivals = [(its, page) for its, page in self._shared.get(context.digests[-1], {}).items() if its[:1] == own[:1]]
         if rivals:
-            matches = [(len(commonprefix([own, its])), page) for its, page in rivals]
+            matches = [(_common_length(own, its), page) for its, page in rivals]
             count, source = max(matches, key=lambda match: match[0])
             self._hold(source)
             self.grow(context, context.length + count)

@@ -1,4 +1,4 @@
-"""Finds the work that a request need not repeat: shared pages, snapshots, and the parked chunks of cancelled prompts."""
+"""Finds the work that a request need not repeat: shared pages, snapshots, and chunks parked by a cancel."""
 
 from dataclasses import dataclass
 

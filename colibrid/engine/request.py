@@ -1,7 +1,7 @@
 """What a caller asks of the engine, and the events that come back."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
@@ -134,6 +134,9 @@ class Profile:
         self.hits += other.hits
         self.bytes_read += other.bytes_read
 
+    def minus(self, earlier: "Profile") -> "Profile":
+        return Profile(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+
     @property
     def hit_percent(self) -> float:
         return 100 * self.hits / self.lookups if self.lookups else 0.0
@@ -150,6 +153,7 @@ class Done:
     decode_s: float  # from the first logits to the last
     decode_steps: int
     profile: Profile
+    prefill_profile: Profile = field(default_factory=Profile)  # the part of `profile` up to the first logits
 
     @property
     def tokens_per_s(self) -> float:

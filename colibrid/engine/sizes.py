@@ -55,6 +55,17 @@ class Sizes:
         return self.per_cap * self.model.banks[0].count
 
     @property
+    def experts_per_token(self) -> int:
+        return self.per_cap * self.model.banks[0].top_k
+
+    @property
+    def dense_per_token(self) -> int:
+        """Of an embedding that is not also the head, a token reads only one row."""
+        config = self.model.config
+        table = config.vocab_size * config.hidden_size * (2 if self.exact else 1)
+        return self.dense - (0 if config.tie_word_embeddings else table)
+
+    @property
     def page(self) -> int:
         return slot_bytes(self.model.kv_values_per_token * PAGE_TOKENS * (4 if self.exact else 2))
 

@@ -1,6 +1,6 @@
 """A snapshot of the engine, for status lines, metrics and displays. Sizes are bytes and times are seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -52,6 +52,7 @@ class Totals:
     """Since start. Token counts and times grow while requests run."""
 
     profile: Profile
+    decoding: Profile = field(default_factory=Profile)  # the part of `profile` that decode steps did
     finished: int = 0
     failed: int = 0  # cancelled ones too
     prompt_tokens: int = 0  # cached ones too

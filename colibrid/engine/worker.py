@@ -226,6 +226,8 @@ class Worker:
             profile, work.profile = work.profile, Profile()
             profile.disk_s, profile.bytes_read = pipeline.busy_s - busy_s, pipeline.bytes_read - bytes_read
             self.totals.profile.add(profile)
+            if members is self._batch:
+                self.totals.decoding.add(profile)
             for member in members:
                 if member.number in self.live:
                     member.profile.add(profile)

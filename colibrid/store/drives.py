@@ -59,7 +59,7 @@ class Drive:
 
     def rescan(self, shards: Mapping[str, Shard]) -> bool:
         """Adopt the copies that match, and say whether that changed anything. Only changed files are read."""
-        verdicts = {}
+        verdicts: dict[str, tuple[tuple[int, ...], str | None]] = {}
         try:
             entries = [entry for entry in os.scandir(self.folder) if entry.name in shards]
         except OSError:
