@@ -36,12 +36,12 @@ class ToolCall:
 
 
 class CallFormat(Protocol):
-    opener: str
+    openers: tuple[str, ...]  # any of them starts a call
     closer: str  # empty if the calls run to the end of the reply
     tags: tuple[str, ...]  # every marker of the format, those around a tool's result included
 
     def parse(self, body: str) -> list[ToolCall]:
-        """Read what stands between the opener and the closer, or raise ValueError."""
+        """Read what stands between an opener and the closer, or raise ValueError."""
 
     def grammar(self, tools: Sequence[Tool], *, single: bool) -> str:
         """Rules in llguidance's Lark dialect. `call` matches what follows an opener, the closer included.
@@ -56,9 +56,10 @@ class CallFormat(Protocol):
 class JsonList:
     """`<|tool_call|>[{"name": ..., "arguments": {...}}, ...]`"""
 
-    opener = "<|tool_call|>"
+    # Granite 3.1's system prompt asks for the first, but the model was trained to write the second, as plain text.
+    openers: tuple[str, ...] = ("<|tool_call|>", "<tool_call>")
     closer = ""
-    tags: tuple[str, ...] = (opener,)
+    tags = openers
 
     def parse(self, body: str) -> list[ToolCall]:
         calls = _decode(body)
@@ -73,16 +74,16 @@ class JsonList:
             return message
         functions = [call.get("function", call) for call in message["tool_calls"]]
         calls = [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
-        spelt = self.opener + json.dumps(calls, ensure_ascii=False)
+        spelt = self.openers[0] + json.dumps(calls, ensure_ascii=False)
         return {"role": message["role"], "content": (message.get("content") or "") + spelt}
 
 
 class TaggedJson:
     """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`"""
 
-    opener = "<tool_call>"
+    openers: tuple[str, ...] = ("<tool_call>",)
     closer = "</tool_call>"
-    tags: tuple[str, ...] = (opener, closer, "<tool_response>", "</tool_response>")
+    tags: tuple[str, ...] = (*openers, closer, "<tool_response>", "</tool_response>")
 
     def parse(self, body: str) -> list[ToolCall]:
         return [_json_call(_decode(body))]
@@ -97,7 +98,7 @@ class TaggedJson:
 class TaggedPairs:
     """`<tool_call>NAME<arg_key>K</arg_key><arg_value>V</arg_value></tool_call>`; V is bare for strings, else JSON."""
 
-    opener = "<tool_call>"
+    openers: tuple[str, ...] = ("<tool_call>",)
     closer = "</tool_call>"
     tags: tuple[str, ...] = (*TaggedJson.tags, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 

@@ -97,7 +97,7 @@ class ReplyParser:
             case Stage.REASONING:
                 if not self._has_reasoned:
                     self._held = self._held.lstrip()
-                thought, closing = self._take_until(self._syntax.think_close, final)
+                thought, closing = self._take_until([self._syntax.think_close], final)
                 self._has_reasoned |= bool(thought)
                 self._stage = Stage.GAP if closing else Stage.REASONING
                 yield Reasoning(thought)
@@ -105,7 +105,7 @@ class ReplyParser:
                 self._held = self._held.lstrip()
                 self._stage = Stage.ANSWER if self._held else Stage.GAP
             case Stage.ANSWER if self._calls:
-                answer, self._before_call = self._take_until(self._calls.opener, final)
+                answer, self._before_call = self._take_until(self._calls.openers, final)
                 self._stage, self._searched = Stage.CALL if self._before_call else Stage.ANSWER, 0
                 yield Text(answer)
             case Stage.CALL if self._calls:
@@ -114,13 +114,14 @@ class ReplyParser:
                 answer, self._held = self._held, ""
                 yield Text(answer)
 
-    def _take_until(self, tag: str, final: bool) -> tuple[str, str]:
-        """The text that surely precedes `tag`; and, once it has come, the tag with the whitespace before it."""
-        before, found, after = self._held.partition(tag)
-        if found:
+    def _take_until(self, tags: Sequence[str], final: bool) -> tuple[str, str]:
+        """The text that surely precedes the first of `tags`; and, once one has come, it and the space before it."""
+        before, tag, after = min((self._held.partition(tag) for tag in tags), key=lambda cut: len(cut[0]))
+        if tag:
             text, self._held = before.rstrip(), after
             return text, before[len(text) :] + tag
-        text = before if final else before[: len(before) - started_length(before, tag)].rstrip()
+        started = max(started_length(before, tag) for tag in tags)
+        text = before if final else before[: len(before) - started].rstrip()
         self._held = before[len(text) :]
         return text, ""
 

@@ -110,6 +110,11 @@ def test_what_does_not_fit_is_left_for_the_client_to_judge(syntax):
     assert parse(syntax, [spell(syntax, calls)]) == calls
 
 
+def test_granite_may_open_a_call_with_the_plain_tag():
+    reply = '<tool_call>[{"arguments": {"text": "<|tool_call|>"}, "name": "f"}]'
+    assert parse(GRANITE, reply) == parse(GRANITE, [reply]) == [ToolCall("f", {"text": "<|tool_call|>"})]
+
+
 def test_glm_calls_may_be_laid_out_in_lines():
     reply = (
         "\n<tool_call>f\n<arg_key>count</arg_key>\n<arg_value>3</arg_value>\n</tool_call>\n<tool_call>g\n</tool_call>"

@@ -51,7 +51,7 @@ def constrain(tokenizer, shape, syntax, stage):
 
 def random_replies(tokenizer, shape, syntax, stage):
     """From a model that babbles, but now and then tries to write a tag or to end a string."""
-    urges = [tokenizer.encode(text) for text in ('"', "</arg_value>", "<think>", "</think>", syntax.calls.opener)]
+    urges = [tokenizer.encode(text) for text in ('"', "</arg_value>", "<think>", "</think>", *syntax.calls.openers)]
     for seed in range(25):
         random, constraint = np.random.default_rng(seed), constrain(tokenizer, shape, syntax, stage)
         spelt, urge = b"", []
@@ -102,7 +102,7 @@ def test_strict_tools_leave_text_free_and_calls_exact(tokenizer, syntax, stage):
     replies = list(random_replies(tokenizer, Shape(tools=TOOLS), syntax, stage))
     for reply in replies:
         check_calls(reply.calls)
-        assert syntax.calls.opener not in reply.text
+        assert not any(opener in reply.text for opener in syntax.calls.openers)
     assert any(reply.calls for reply in replies)
     assert any(reply.text for reply in replies)
 

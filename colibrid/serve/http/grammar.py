@@ -43,7 +43,7 @@ def reply_grammar(shape: Shape, syntax: ChatSyntax, stage: Stage) -> str:
     gap = "GAP? " if stage is not Stage.ANSWER else ""
     calls = syntax.calls if shape.tools else None
     if calls:
-        opener = json.dumps(calls.opener)
+        opener = "(" + " | ".join(map(json.dumps, calls.openers)) + ")"
         more = f" (GAP? {opener} call)*" if calls.closer and not shape.single_call else ""
         rules += [f"calls: call{more}", calls.grammar(shape.tools, single=shape.single_call)]
     if shape.must_call or shape.schema is not None:
