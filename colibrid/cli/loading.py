@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 from colibrid.cli.exits import exit_afterwards, explained
 from colibrid.cli.logs import configure_logging
+from colibrid.cli.progress_bar import progress_bar
 from colibrid.engine.engine import Engine
 from colibrid.engine.request import Refused
 from colibrid.options import Options
@@ -22,22 +21,12 @@ def load_engine(model: str, options: Options, progress: Callable[[str, float], N
         return Engine.load(model, options, progress, may_pack=may_pack)
 
 
-def progress_bar() -> Progress:
-    """Drawn only on a terminal, and gone afterwards."""
-    return Progress(
-        console=Console(stderr=True), transient=True, redirect_stdout=False, disable=not sys.stderr.isatty()
-    )
-
-
 @contextmanager
 def engine_until_exit(model: str, options: Options) -> Iterator[Engine]:
     """The process ends with the block."""
     with exit_afterwards():
-        with progress_bar() as bar:
-            task = bar.add_task("loading", total=1)
-            engine = load_engine(
-                model, options, lambda stage, done: bar.update(task, description=stage, completed=done)
-            )
+        with progress_bar() as progress:
+            engine = load_engine(model, options, progress)
         configure_logging("warning")  # a routine line would land in the middle of the output
         try:
             with engine:

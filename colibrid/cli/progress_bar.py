@@ -1,5 +1,6 @@
 """A bar on stderr for jobs that report a task and the share of it that is done."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,10 +13,10 @@ from colibrid.cli.terminal import printable
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
     """Each unfinished task has a line. Nothing is drawn unless stderr is a terminal."""
-    console = Console(stderr=True)
+    console, hidden = Console(stderr=True), not sys.stderr.isatty()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     lines: dict[str, TaskID] = {}
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
 
         def report(task: str, share: float) -> None:
             if task not in lines:

@@ -2,14 +2,15 @@
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Annotated
 
 import typer
 
 from colibrid.cli import streaming
-from colibrid.cli.loading import engine_until_exit, fail, progress_bar
+from colibrid.cli.loading import engine_until_exit, fail
 from colibrid.cli.model_options import with_model_options
+from colibrid.cli.progress_bar import progress_bar
 from colibrid.cli.variables import profile_wanted, read_variable
 from colibrid.engine.engine import Engine
 from colibrid.engine.request import Done, Failed, Progress, Refused, Request, Sampling, Token
@@ -83,13 +84,13 @@ def _default_temperature() -> float:
 
 
 def _stream(engine: Engine, request: Request) -> Done:
-    with streaming.AnswerWriter() as writer, progress_bar() as bar, engine.submit(request) as job:
-        task = bar.add_task("reading the prompt", total=len(request.prompt))
+    with streaming.AnswerWriter() as writer, ExitStack() as prefill, engine.submit(request) as job:
+        progress = prefill.enter_context(progress_bar())
         for event in job:
             if isinstance(event, Progress):
-                bar.update(task, completed=event.done)
+                progress("reading the prompt", event.done / len(request.prompt))
             elif isinstance(event, Token):
-                bar.stop()
+                prefill.close()
                 writer.write(engine.tokenizer.token_bytes(event.token))
     if isinstance(event, Failed):
         fail(event.code, event.detail, os.EX_TEMPFAIL if event.code == "IO_ERROR" else os.EX_SOFTWARE)

@@ -9,8 +9,9 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from colibrid.cli.loading import engine_until_exit, progress_bar
+from colibrid.cli.loading import engine_until_exit
 from colibrid.cli.model_options import with_model_options
+from colibrid.cli.progress_bar import progress_bar
 from colibrid.engine.engine import Engine
 from colibrid.engine.request import ContextExceeded, Refused
 from colibrid.errors import FormatError
@@ -31,14 +32,14 @@ def score(
     with engine_until_exit(model, options) as engine:
         tokens = _tokens(engine, source, content)
         surprise, position = 0.0, 0
-        with _logits_file(logits, (len(tokens), engine.vocab_size)) as save, progress_bar() as bar:
-            task = bar.add_task("scoring", total=len(tokens))
+        with _logits_file(logits, (len(tokens), engine.vocab_size)) as save, progress_bar() as progress:
+            progress("scoring", 0)
             for block in engine.score(tokens, chunk=options.chunk):
                 save(block)
                 for row, target in zip(block, tokens[position + 1 :], strict=False):  # the last row predicts nothing
                     surprise += _negative_log_likelihood(row, target)
                 position += len(block)
-                bar.update(task, completed=position)
+                progress("scoring", position / len(tokens))
         mean = surprise / (len(tokens) - 1)
         print(f"perplexity {np.exp(mean):.4f} (mean NLL {mean:.6f} over {len(tokens) - 1} predicted tokens)")
 
