@@ -87,3 +87,19 @@ def test_speeds_cover_the_last_seconds_only():
         busy = max(0, second - 10)
         dashboard.add(sample(second, emitted=3 * busy, bytes_read=2 * 10**9 * busy, shape=(2, 2)))
     assert dashboard.speeds() == "3.0 tok/s out, 0 tok/s in, disk 2.00 GB/s"
+
+
+def test_a_prompt_counts_as_it_is_read_and_not_when_it_is_admitted_or_cancelled():
+    def at(second, prefilled=None, **totals):
+        base = sample(second, shape=(2, 2), requests=1)
+        requests = () if prefilled is None else (replace(base.status.requests[0], prefilled=prefilled),)
+        return replace(base, status=replace(base.status, requests=requests, totals=Totals(profile=Profile(), **totals)))
+
+    dashboard = Dashboard(at(0))
+    for step, speed in [
+        (at(1, 1100, prompt_tokens=4000, cached_tokens=1000), 100),
+        (at(2, 1600, prompt_tokens=4000, cached_tokens=1000), 300),
+        (at(3, prompt_tokens=4000, cached_tokens=1000, failed=1), 200),
+    ]:
+        dashboard.add(step)
+        assert f" {speed} tok/s in" in dashboard.speeds()

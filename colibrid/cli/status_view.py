@@ -13,7 +13,7 @@ STATE_STYLES = {"prefill": "yellow", "decode": "green", "paused": "magenta", "qu
 
 
 def title(status: Status) -> Text:
-    details = f"{status.family}, {status.isa} x {status.threads}, context {status.ctx}, up {duration(status.uptime_s)}"
+    details = f"{status.family}, up {duration(status.uptime_s)}"
     return Text.assemble((printable(status.model), "bold cyan"), "  ", printable(details))
 
 
@@ -22,6 +22,7 @@ def summary(status: Status) -> dict[str, str]:
     queued = sum(request.state == "queued" for request in status.requests)
     parts = {"fixed": memory.fixed, "experts": memory.experts, "KV": memory.kv, "prefill": memory.prefill}
     return {
+        "Engine": f"{status.isa} x {status.threads}, context {status.ctx}",
         "Requests": f"{len(status.requests) - queued} of {status.kv_slots} running, {queued} queued, "
         f"{totals.finished} finished, {totals.failed} failed or cancelled",
         "Tokens": f"{totals.prompt_tokens} in ({totals.cached_tokens} cached), {totals.emitted} out, "

@@ -8,6 +8,7 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any
 
 import msgspec
@@ -53,7 +54,7 @@ class Dashboard:
         if not seconds:
             return "measuring"
         then, now = first.totals, last.totals
-        read = (now.prompt_tokens - now.cached_tokens) - (then.prompt_tokens - then.cached_tokens)
+        read = sum(_prompt_tokens_read(a.status, b.status) for a, b in pairwise(self._samples))
         nbytes = sum(drive.bytes_read for drive in last.drives) - sum(drive.bytes_read for drive in first.drives)
         line = f"{(now.emitted - then.emitted) / seconds:.1f} tok/s out, {read / seconds:.0f} tok/s in"
         line += f", disk {size(nbytes / seconds)}/s"
@@ -81,6 +82,19 @@ class Dashboard:
             lines += console.render_lines(heat_map, options.update(height=height - len(lines)))
         for line in lines:
             yield from (*line, Segment.line())
+
+
+def _prompt_tokens_read(before: Status, after: Status) -> int:
+    """The totals count a prompt in full as soon as it is admitted, even one that is then cancelled."""
+
+    def unread(status: Status) -> dict[int, int]:
+        return {r.number: r.prompt_tokens - r.prefilled for r in status.requests if r.state != "queued"}
+
+    then, now, owed, owing = before.totals, after.totals, unread(before), unread(after)
+    if now.failed > then.failed:
+        owed = {number: left for number, left in owed.items() if number in owing}
+    admitted = (now.prompt_tokens - now.cached_tokens) - (then.prompt_tokens - then.cached_tokens)
+    return max(0, admitted + sum(owed.values()) - sum(owing.values()))
 
 
 def top(
