@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from daemon import COLIBRID
@@ -33,6 +34,14 @@ def test_characters_and_line_ends_split_between_tokens_survive_any_locale():
     with scripted_daemon(data(*(bytes([byte]) for byte in text)) + DONE) as script:
         result = ask(script.socket, "hi", "--stat", env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert (result.stdout, result.stderr) == (text, b"STAT 3 12.50 75.0 0.10 9 0\n")
+
+
+def test_the_shell_client_copies_awkward_bytes():
+    tokens = (b"\0", b"a\0\0b", b"\n", b"\xe2", b"\x82\xac %s\\n", b"\nDONE 1\n", b" \0")
+    with scripted_daemon(data(*tokens) + DONE) as script:
+        command = [Path(__file__).parent.parent / "examples" / "ask.sh", "谢谢\r\n", script.socket]
+        result = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C.UTF-8"}, timeout=60)
+    assert (result.returncode, result.stdout, script.payloads) == (0, b"".join(tokens), ["谢谢\r\n".encode()])
 
 
 def test_piped_text_goes_before_the_question():

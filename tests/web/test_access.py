@@ -65,10 +65,12 @@ def test_a_port_in_use_is_named():
 def test_each_client_sends_its_key_in_its_own_way(guarded):
     assert guarded.openai("sesame").models.list().data
     assert guarded.anthropic("sesame").models.list().data
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="key is wrong") as refusal:
         guarded.openai("sesam").models.list()
-    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+    assert refusal.value.code == "invalid_api_key"
+    with pytest.raises(anthropic.AuthenticationError, match="key is wrong") as refusal:
         guarded.anthropic("sesame2").messages.count_tokens(model="any", messages=HELLO)
+    assert refusal.value.body["error"]["type"] == "authentication_error"
     assert guarded.call("/v1/models", headers={"x-api-key": "sésame"}).status == 401
     assert "sesame" not in guarded.daemon.log()
 

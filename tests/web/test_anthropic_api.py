@@ -77,8 +77,8 @@ def test_what_a_coding_agent_sends_changes_nothing(client):
 def test_a_final_assistant_message_is_continued(client, tiny_site):
     message = create(client, messages=[*HELLO, {"role": "assistant", "content": "Well,"}])
     prompt = "<|user|>\nHello<|assistant|>\nWell,"
-    completion = tiny_site.openai().completions.create(model="any", max_tokens=40, prompt=prompt, extra_body=GREEDY)
-    assert message.content[0].text == completion.choices[0].text
+    completion = tiny_site.call("/v1/completions", {"prompt": prompt, "max_tokens": 40, **GREEDY}).json()
+    assert message.content[0].text == completion["choices"][0]["text"]
 
 
 def test_models(client):

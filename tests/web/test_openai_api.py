@@ -11,6 +11,9 @@ from web_server import HELLO, local_site
 
 from colibrid.engine.tokenizer import Tokenizer
 
+# The client marks completions.create with this bare word, since OpenAI has retired its own completion models.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
+
 
 @pytest.fixture(scope="module")
 def client(tiny_site):
