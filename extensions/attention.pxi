@@ -27,6 +27,7 @@ cdef class PageTable:
 
     def __cinit__(self, int values_per_token, bint half, int max_pages):
         require(values_per_token > 0 and max_pages > 0, "a page table cannot be empty")
+        require(max_pages <= 2**30 // c.C_PAGE_TOKENS, "a sequence has at most 1,073,741,824 positions")
         self.addresses = np.zeros(max_pages, np.uintp)
         self.pages = []
         self.values_per_token, self.half = values_per_token, half
@@ -102,7 +103,7 @@ cdef int attend(
     require(queries.width % (keys.heads * keys.width) == 0, "the queries do not fit the keys")
     require(values.heads == keys.heads and not values.transposed, "the values do not fit the keys")
     require(out.width % (16 * job.heads) == 0, "an output head is not a multiple of 16 wide")
-    require(out.width <= job.heads * values.width, "the output is wider than the values")
+    require(out.width // job.heads <= values.width, "the output is wider than the values")
     if chosen is not None:
         require(not keys.transposed, "chosen keys must be stored as rows")
         lists = chosen.read_exactly(span.count)
@@ -136,7 +137,7 @@ def choose_keys(
     cdef c.Rows lists = chosen.write(span.count)
     cdef int stride = (span.longest // 4096 + 1) * 4096
     require(keys.heads == 1 and keys.transposed, "index keys are one transposed head")
-    require(queries.width == head_weights.width * keys.width, "the queries do not fit the keys")
+    require(queries.width == <Py_ssize_t>head_weights.width * keys.width, "the queries do not fit the keys")
     job.tokens, job.keys = span.tokens, span.locate(keys)
     job.queries, job.head_weights = queries.read_exactly(span.count), head_weights.read_exactly(span.count)
     job.scores = c.Rows(<float *>span.cpu.borrow(sizeof(float) * span.cpu.threads * stride), stride, 0, stride)

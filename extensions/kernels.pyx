@@ -18,6 +18,11 @@ from colibrid.errors import SettingError
 from colibrid.extensions.memory import allocate
 
 
+# Far above any vocabulary, and low enough that a row's bytes can be counted in an int.
+cdef enum:
+    MAX_WIDTH = 1 << 26
+
+
 cdef inline int require(bint condition, str message) except -1:
     if not condition:
         raise ValueError(message)

@@ -93,11 +93,12 @@ cdef class Buffer:
     cdef readonly int width
 
     def __cinit__(self, int width):
-        require(width > 0, "a buffer has at least one column")
+        require(0 < width <= MAX_WIDTH, "a buffer has 1 to 67,108,864 columns")
         self.width = width
 
     def bind(self, float[:, ::1] memory not None):
         require(self.whole is None and memory.shape[1] >= self.width, "the memory is narrower than the buffer")
+        require(memory.shape[0] <= MAX_WIDTH, "the memory has too many rows")
         self.memory = memory
         self.count = self.capacity = memory.shape[0]
 
@@ -106,7 +107,7 @@ cdef class Buffer:
         self.count = self.capacity = 0
 
     def columns(self, int first, int width):
-        require(0 <= first <= self.width - width, "the columns lie outside the buffer")
+        require(width > 0 and 0 <= first <= self.width - width, "the columns lie outside the buffer")
         cdef Buffer part = Buffer(width)
         part.whole = self.root()
         part.first = self.first + first

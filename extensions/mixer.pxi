@@ -29,7 +29,13 @@ cdef int padded_width(int width) noexcept nogil:
 
 def row_stride(int width):
     """Floats from one row to the next, such that rows are aligned and fall in different cache sets."""
+    require(0 < width <= MAX_WIDTH, "a row has 1 to 67,108,864 columns")
     return padded_width(width)
+
+
+cdef int check_expert_shape(int hidden, int width, int top_k) except -1:
+    require(0 < hidden <= c.MAX_COLS and 0 < width <= c.MAX_COLS, "an expert is 1 to 65,536 wide")
+    require(0 <= top_k <= c.MAX_EXPERTS, "top_k is at most 4,096")
 
 
 @cython.final
@@ -49,10 +55,11 @@ cdef class Mixer:
     cdef float[:, ::1] held
     cdef c.Coded inputs[3]
     cdef int hidden, width, taken, needed_count, added  # `added` of the needed experts are in the residual
-    cdef bint holding
+    cdef bint grouped, holding
 
     def __cinit__(self, Cpu cpu not None, int capacity, int hidden, int width, int experts, int top_k, formats):
-        require(0 < hidden <= c.MAX_COLS and 0 < width <= c.MAX_COLS, "an expert is 1 to 65,536 wide")
+        check_expert_shape(hidden, width, top_k)
+        formats = tuple(formats)
         self.cpu, self.hidden, self.width = cpu, hidden, width
         self.picks = Picks(capacity, experts, top_k)
         self.count_view = self.counts = np.zeros(experts, np.int32)
@@ -70,18 +77,20 @@ cdef class Mixer:
 
     @staticmethod
     def bytes_per_token(int hidden, int top_k, formats):
+        check_expert_shape(hidden, 1, top_k)
         return 16 * top_k + sum([c.coded_stride(coding, hidden) for coding in {c.coding_of(f) for f in formats}])
 
     @staticmethod
     def fixed_bytes(int hidden, int width, int top_k):
-        return 4 * ANY_ORDER_TOKENS * top_k * padded_width(hidden) + wave_bytes(width)
+        check_expert_shape(hidden, width, top_k)
+        return 4 * ANY_ORDER_TOKENS * top_k * <Py_ssize_t>padded_width(hidden) + wave_bytes(width)
 
     @property
     def any_order(self):
         return self.picks.count <= ANY_ORDER_TOKENS
 
     def begin(self):
-        self.picks.count = self.taken = self.needed_count = self.added = self.holding = 0
+        self.picks.count = self.taken = self.grouped = 0
 
     def take(self, Buffer x not None):
         """Keep the inputs of the tokens that were just routed into `picks`."""
@@ -99,6 +108,7 @@ cdef class Mixer:
         with nogil:
             c.convert_rows(self.cpu.pool, conversions, count)
         self.taken = self.picks.count
+        self.grouped = False
 
     def group(self):
         """The experts that any token chose, in ascending order."""
@@ -123,6 +133,7 @@ cdef class Mixer:
                 self.starts[expert] -= 1
                 self.token_rows[self.starts[expert]] = row
                 self.sorted_weights[self.starts[expert]] = picks.weights[row, rank]
+        self.grouped = True
         return [self.needed[row] for row in range(self.needed_count)]
 
     def run(self, list experts not None, Buffer residual not None):
@@ -131,6 +142,7 @@ cdef class Mixer:
         cdef c.CProduct downs[WAVE_EXPERTS]
         cdef int i, first, end, count, size = 0, rows = 0
         cdef Expert expert
+        self.grouped = False  # a refusal leaves some experts marked as done, so it must end the pass
         for i in range(len(experts)):
             self.admit(experts[i], self.added + i)
         if not self.holding:
@@ -146,6 +158,7 @@ cdef class Mixer:
                 first, rows, size = first + count, rows + count, size + 1
         if size:
             self.run_wave(ups, downs, size, rows)
+        self.grouped = True
 
     def finish(self, Buffer residual not None):
         cdef c.Rows out = self.residual_rows(residual)
@@ -155,9 +168,10 @@ cdef class Mixer:
         if self.added < self.needed_count:
             for pick in range(self.starts[self.needed[self.added]], self.taken * self.picks.top_k):
                 c.add_row(out.data + self.token_rows[pick] * out.stride, &self.held[pick, 0], out.width)
-        self.needed_count = self.added = 0
+        self.grouped = False
 
     cdef c.Rows residual_rows(self, Buffer residual) except *:
+        require(self.grouped, "the tokens are not grouped")
         require(residual.width == self.hidden, "the residual has another width")
         return residual.read_exactly(self.taken)
 
@@ -166,7 +180,7 @@ cdef class Mixer:
 
     cdef int admit(self, Expert expert, int turn) except -1:
         require(expert is not None and 0 <= expert.index < self.picks.experts, "there is no such expert")
-        require(self.needed_count > 0 and self.end_of(expert.index) > self.starts[expert.index], "nobody chose it")
+        require(self.end_of(expert.index) > self.starts[expert.index], "nobody chose it")
         require(not self.done[expert.index], "the expert has already run")
         require(expert.up.cols == self.hidden and expert.up.rows == self.width, "the expert has another shape")
         require(self.inputs[c.coding_of(expert.gate.format)].data != NULL, "the gate's format was not announced")

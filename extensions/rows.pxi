@@ -46,7 +46,7 @@ def copy(Buffer x not None, Buffer out not None, int heads=1, int source_first=0
     cdef c.Rows source = x.read(), target = out.write(source.count)
     require(heads > 0 and source.width % heads == 0 and target.width % heads == 0, "the heads do not divide the rows")
     cdef int row, head, i, source_head = source.width // heads, target_head = target.width // heads
-    require(source_first >= 0 and target_first >= 0, "the columns lie outside a head")
+    require(0 <= source_first <= source_head and target_first >= 0, "the columns lie outside a head")
     require(source_head - source_first == target_head - target_first, "the parts differ in width")
     with nogil:
         for row in range(source.count):

@@ -31,7 +31,7 @@ static void store_task(const void *argument, int begin, int end, int thread) {
 
 void store_rows(Pool *pool, Tokens tokens, Rows rows, Plane plane) {
     /* Even one transposed token touches a cache line per value, all of them cold. */
-    int grain = (plane.transposed ? 128 : 4096) / (plane.width * most(rows.count, 1));
+    int grain = (plane.transposed ? 128 : 4096) / plane.width / most(rows.count, 1);
     pool_run(pool, store_task, &(StoreJob){tokens, rows, plane}, plane.heads, grain);
 }
 
@@ -92,4 +92,6 @@ static void index_task(const void *argument, int begin, int end, int thread) {
     }
 }
 
-void run_indexer(Pool *pool, const Indexing *indexing) { pool_run(pool, index_task, indexing, indexing->queries.count, 1); }
+void run_indexer(Pool *pool, const Indexing *indexing) {
+    pool_run(pool, index_task, indexing, indexing->queries.count, 1);
+}

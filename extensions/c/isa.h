@@ -105,7 +105,8 @@ INLINE float load_float(const uint8_t *values, int index, int format) {
     if (format == F32) return ((const float *)values)[index];
     uint32_t bits = ((const uint16_t *)values)[index];
     if (format == BF16) return float_from_bits(bits << 16);
-    return float_from_bits((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
+    uint32_t not_finite = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
+    return float_from_bits((bits & 0x7fff) << 13 | (bits & 0x8000) << 16 | not_finite) * 0x1p112f;
 }
 
 /* Rounds to nearest even. `value` is within the half range. */

@@ -32,7 +32,8 @@ INLINE vf v_swap(vf v, int distance) {
 }
 
 INLINE quad v_sum4(vf a, vf b, vf c, vf d) {
-    vf ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b), cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+    vf ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+    vf cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
     vf all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
     __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
     return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);

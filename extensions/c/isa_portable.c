@@ -41,8 +41,8 @@ INLINE vu load_words(const uint16_t *from) { return (vu){from[0], from[1], from[
 INLINE vf v_load_bf16(const void *from) { return (vf)(load_words(from) << 16); }
 
 INLINE vf v_load_f16(const void *from) {
-    vu bits = load_words(from);
-    return (vf)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
+    vu bits = load_words(from), not_finite = (vu)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (vf)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16 | not_finite) * 0x1p112f;
 }
 
 INLINE void v_store_f16(uint16_t *to, vf v) {

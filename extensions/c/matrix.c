@@ -39,7 +39,8 @@ void matrix_retile(const Matrix *shape, const uint8_t *values, const uint8_t *sc
         for (int row = 0; row < count; row++)
             for (int group = 0; group < groups; group++)
                 memcpy(out + 4 * (group * TILE_ROWS + row), scales + 4 * ((first + row) * groups + group), 4);
-        isa->interleave(values + first * row_bytes, row_bytes, count, shape->cols, four_bit, out + tile_scale_bytes(shape));
+        uint8_t *tile_values = out + tile_scale_bytes(shape);
+        isa->interleave(values + first * row_bytes, row_bytes, count, shape->cols, four_bit, tile_values);
     }
 }
 
@@ -49,7 +50,8 @@ void matrix_row(const Matrix *matrix, int row, float scale, float *out) {
         for (int col = 0; col < matrix->cols; col++) out[col] = load_float(values, col, matrix->format) * scale;
         return;
     }
-    const uint8_t *tile = matrix->data + row / TILE_ROWS * tile_bytes(matrix), *values = tile + tile_scale_bytes(matrix);
+    const uint8_t *tile = matrix->data + row / TILE_ROWS * tile_bytes(matrix);
+    const uint8_t *values = tile + tile_scale_bytes(matrix);
     const int8_t *levels = matrix->format == Q4 ? Q4_LEVELS : GROUPED4_LEVELS;
     const int width = padded(matrix->cols), r = row % TILE_ROWS;
     float decoded[width];

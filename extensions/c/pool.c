@@ -20,6 +20,9 @@
 /* Long enough to span the Python between two kernels, and short beside a disk read. */
 enum { SPIN_NANOSECONDS = 150000, PAUSES_PER_YIELD = 64 };
 
+/* A kernel may keep a row of MAX_COLS floats on the stack. The default size follows `ulimit -s`, and the C library. */
+enum { STACK_BYTES = 4 * MAX_COLS * sizeof(float) };
+
 typedef struct {
     Pool *pool;
     pthread_t handle;
@@ -38,7 +41,7 @@ struct Pool {
     Worker workers[];
 };
 
-static void futex_wait(_Atomic int *word, int expected) { syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL); }
+static void futex_wait(_Atomic int *word, int value) { syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, NULL); }
 static void futex_wake(_Atomic int *word, int count) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, count); }
 
 static int64_t nanoseconds(void) {
@@ -132,6 +135,9 @@ Pool *pool_create(int threads) {
     if (!pool) return NULL;
     memset(pool, 0, size);
     pool->threads = threads;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     sigset_t all, before; /* workers inherit the mask, so signals reach the interpreter's threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -139,9 +145,10 @@ Pool *pool_create(int threads) {
         Worker *worker = &pool->workers[pool->started];
         worker->pool = pool;
         worker->index = pool->started + 1;
-        if (pthread_create(&worker->handle, NULL, run_worker, worker)) break;
+        if (pthread_create(&worker->handle, &attributes, run_worker, worker)) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
     if (pool->started == threads - 1) return pool;
     pool_destroy(pool);
     return NULL;

@@ -3,8 +3,9 @@
 
 #include "isa.h"
 
-/* Orders as the floats do, with both zeros equal. A NaN lands at one end, so every order is total. */
+/* Orders as the floats do, with both zeros equal. A NaN comes last, whatever its sign. */
 static uint32_t rank_key(float score) {
+    if (isnan(score)) return 0;
     uint32_t bits = bits_from_float(score + 0.0f);
     return bits >> 31 ? ~bits : bits | 0x80000000u;
 }

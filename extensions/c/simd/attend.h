@@ -30,7 +30,8 @@ INLINE void panel_part(const Panel *panel, int first, int col, const int rows, c
     const uint8_t *const *right_rows = panel->right, *key_block = panel->key_block;
     ptrdiff_t k = 0;
     do {
-        const uint8_t *right = (keys ? key_block + k * PAGE_TOKENS * float_size(format) : right_rows[k]) + col * float_size(format);
+        const uint8_t *right = keys ? key_block + k * PAGE_TOKENS * float_size(format) : right_rows[k];
+        right += col * float_size(format);
         vf b[PANEL_VECTORS];
         UNROLL for (int v = 0; v < width; v++) b[v] = v_load_as(right, v * LANES, format);
         UNROLL for (int byte = 0; byte < width * LANES * float_size(format); byte += 64)
@@ -94,7 +95,8 @@ INLINE float weigh_keys(float *scores, int visible, float scale, float *largest,
     vf score[PAGE_TOKENS / LANES], peak = v_splat(*largest), sum = {0};
     UNROLL for (int v = 0; v < PAGE_TOKENS / LANES; v++) {
         score[v] = v_load(scores + v * LANES) * scale;
-        if (visible < PAGE_TOKENS) score[v] = v_select(v_lane_numbers() + v * LANES < visible, score[v], v_splat(-INFINITY));
+        if (visible < PAGE_TOKENS)
+            score[v] = v_select(v_lane_numbers() + v * LANES < visible, score[v], v_splat(-INFINITY));
         peak = v_max(peak, score[v]);
     }
     float top = v_largest(peak), keep = v_exp(v_splat(*largest - top))[0];
@@ -138,7 +140,8 @@ static void attend(const QueryBlock *block) {
         for (int r = first; r < block->count; r++)
             keep[r] = weigh_keys(scores[r], block->key_counts[r] - start, attention->scale, &largest[r], &totals[r]);
         find_rows(block, values, start, count, found);
-        Panel panel = {(const float *const *)score_rows + first, block->out + first, keep + first, found, NULL, ahead, count};
+        const float *const *weights = (const float *const *)score_rows + first;
+        Panel panel = {weights, block->out + first, keep + first, found, NULL, ahead, count};
         value_panel(&panel, rows, width, values->half);
     }
     for (int r = 0; r < block->count; r++) {

@@ -29,10 +29,11 @@ static void hadamard(const float *row, int cols, float *out) {
     if (width & 32) hadamard_block(row + width - 32, cols - (width - 32), 32, out + width - 32);
 }
 
-/* `values` has `count` floats, a multiple of 32. */
+/* `values` has `count` floats, a multiple of 32. A NaN counts as infinite, so that the scale passes it on. */
 INLINE Block quantise_bytes(const float *values, int count, uint8_t *out) {
     vf largest = {0};
-    for (int i = 0; i < count; i += LANES) largest = v_max(largest, v_abs(v_load(values + i)));
+    for (int i = 0; i < count; i += LANES)
+        largest = v_max(largest, v_min(v_abs(v_load(values + i)), v_splat(INFINITY)));
     float peak = v_largest(largest), inverse = peak > 1e-30f ? 127 / peak : 0;
     Block block = {.scale = peak / 127};
     UNROLL for (int half = 0; half < 2; half++) {
@@ -132,7 +133,8 @@ static void interleave(const uint8_t *rows, ptrdiff_t row_bytes, int count, int 
                 uint8_t *to = out + (ptrdiff_t)(word + i) * 128 + row * 4;
                 vu a = (vu)low[i], b = (vu)high[i];
                 v_store(to, (vf)(four_bit ? spread_nibbles(a) | spread_nibbles(b) << 4 : a ^ 0x80808080));
-                v_store(to + 64, (vf)(four_bit ? spread_nibbles(a >> 16) | spread_nibbles(b >> 16) << 4 : b ^ 0x80808080));
+                v_store(to + 64,
+                        (vf)(four_bit ? spread_nibbles(a >> 16) | spread_nibbles(b >> 16) << 4 : b ^ 0x80808080));
             }
         }
     }

@@ -23,6 +23,12 @@ INLINE vi level_table(const int8_t *levels) {
     return (vi)v_load(table);
 }
 
+/* The level must be a literal: clang does not wait for inlining to make it a constant. */
+INLINE void prefetch_weights(const uint8_t *weights, const int tokens) {
+    if (tokens > 2) __builtin_prefetch(weights, 0, 2);
+    else __builtin_prefetch(weights, 0, 3);
+}
+
 /* Covers `width` vectors of rows in each half of the tile, from vector `first`. Integer sums are exact,
  * so the number of tokens changes no result. */
 INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out, int first, const int width,
@@ -59,8 +65,8 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
                     w[2 * v + 1] = (vi)v_load(weights + 64 + v * 4 * LANES) ^ unbias;
                 }
             }
-            __builtin_prefetch(ahead, 0, tokens > 2 ? 2 : 3);
-            if (!four_bit) __builtin_prefetch(ahead + 64, 0, tokens > 2 ? 2 : 3);
+            prefetch_weights(ahead, tokens);
+            if (!four_bit) prefetch_weights(ahead + 64, tokens);
             UNROLL for (int t = 0; t < tokens; t++) {
                 int32_t four;
                 memcpy(&four, x[t] + col, 4);
@@ -90,7 +96,8 @@ typedef void (*DotKernel)(const Group *group, const uint8_t *const *inputs, Sums
 #define DOT_KERNEL(format, tokens)                                                                              \
     static void dot_##format##_##tokens(const Group *group, const uint8_t *const *inputs, Sums *out) {          \
         const int count = least(tokens, DOT_TOKENS), width = count * HALF_VECTORS <= 2 ? HALF_VECTORS : 1;      \
-        for (int first = 0; first < HALF_VECTORS; first += width) dot_rows(group, inputs, out, first, width, count, format); \
+        for (int first = 0; first < HALF_VECTORS; first += width)                                               \
+            dot_rows(group, inputs, out, first, width, count, format);                                          \
     }
 #define DOT_ENTRY(format, tokens) dot_##format##_##tokens,
 #if DOT_TOKENS > 4
@@ -190,7 +197,8 @@ static void multiply(const Product *product, int tile) {
         count = ceil_div(left, ceil_div(left, GROUP_TOKENS)); /* even groups: a small last one would idle the units */
         float *out[GROUP_TOKENS];
         for (int t = 0; t < count; t++) {
-            out[t] = product->out + (product->out_rows ? product->out_rows[first + t] : first + t) * product->out_stride + row;
+            int out_row = product->out_rows ? product->out_rows[first + t] : first + t;
+            out[t] = product->out + out_row * product->out_stride + row;
             __builtin_prefetch(out[t], 1);
             __builtin_prefetch(out[t] + TILE_ROWS / 2, 1);
         }

@@ -36,12 +36,14 @@ static void rotate(float *restrict head, const float *restrict angles, int dims,
 
 /* `count` is a multiple of 16. Values saturate, so a cached vector is always finite. */
 static void to_half(const float *row, int count, uint16_t *out) {
-    for (int i = 0; i < count; i += LANES) v_store_f16(out + i, v_min(v_max(v_load(row + i), v_splat(-65504)), v_splat(65504)));
+    for (int i = 0; i < count; i += LANES)
+        v_store_f16(out + i, v_min(v_max(v_load(row + i), v_splat(-65504)), v_splat(65504)));
 }
 
+/* Passes over any NaN. */
 static float maximum(const float *row, int count) {
     vf largest = v_splat(-INFINITY);
-    for (int i = 0; i < count; i += LANES) largest = v_max(largest, v_load_some(row + i, count - i, -INFINITY));
+    for (int i = 0; i < count; i += LANES) largest = v_max(v_load_some(row + i, count - i, -INFINITY), largest);
     return v_largest(largest);
 }
 

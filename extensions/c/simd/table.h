@@ -6,7 +6,8 @@
  *   WEIGHT_BIAS             128 if v_dot4 takes unsigned weights, else 0
  *   v_dot4(sum, w, x)       adds to each lane the dot product of its four bytes of w and x
  *   v_lookup(table, index)  each byte looked up in a table of 16
- *   v_fma, v_max, v_min, v_swap (lane i with lane i ^ distance), v_sum4 (four vectors' sums)
+ *   v_max(a, b), v_min(a, b)  b if a is NaN
+ *   v_fma, v_swap (lane i with lane i ^ distance), v_sum4 (four vectors' sums)
  *   v_load_f16, v_load_bf16, v_store_f16, v_store_i8
  */
 #include "vector.h"
