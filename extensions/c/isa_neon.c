@@ -18,7 +18,16 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #define WEIGHT_BIAS 0
 #include "simd/types.h"
 
-INLINE vi v_dot4(vi sum, vi w, vi x) { return (vi)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x); }
+/* Older clang declares the intrinsic only if the whole build targets it. */
+INLINE vi v_dot4(vi sum, vi w, vi x) {
+#if defined(__clang__) && __clang_major__ < 16
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(x));
+    return sum;
+#else
+    return (vi)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
+#endif
+}
+
 INLINE vi v_lookup(vi table, vi index) { return (vi)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
 INLINE vf v_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf v_max(vf a, vf b) { return vmaxnmq_f32(a, b); }

@@ -21,7 +21,7 @@
 enum { SPIN_NANOSECONDS = 150000, PAUSES_PER_YIELD = 64 };
 
 /* A kernel may keep a row of MAX_COLS floats on the stack. The default size follows `ulimit -s`, and the C library. */
-enum { STACK_BYTES = 4 * MAX_COLS * sizeof(float) };
+enum { STACK_BYTES = 2 << 20 }; /* thread-local storage comes out of it too */
 
 typedef struct {
     Pool *pool;

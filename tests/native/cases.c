@@ -1,0 +1,260 @@
+/* Each kernel at sizes that leave a remainder in every loop. */
+#include "cases.h"
+
+#include "isa.h"
+
+#define COUNT(array) (int)(sizeof(array) / sizeof *(array))
+
+static Rows random_rows(int count, int width) { return (Rows){random_floats(count * width), width, count, width}; }
+static void record_rows(Rows rows) { record(rows.data, rows.count * rows.width); }
+
+static void record_ints(const int32_t *values, int count) {
+    float *floats = random_floats(count);
+    for (int i = 0; i < count; i++) floats[i] = values[i];
+    record(floats, count);
+}
+
+static ptrdiff_t bytes_of(const Matrix *m) {
+    if (m->format <= BF16) return (ptrdiff_t)m->rows * m->cols * float_size(m->format);
+    return ceil_div(m->rows, TILE_ROWS) * tile_bytes(m);
+}
+
+/* Quantised values cover the full range of a byte. */
+static Matrix random_matrix(int format, int rows, int cols, int group) {
+    Matrix m = {NULL, format, rows, cols, format >= GROUPED8 ? group : 0};
+    uint8_t *data = format == F32 ? (void *)random_floats(rows * cols) : random_bytes(bytes_of(&m));
+    if (format == F16 || format == BF16)
+        for (int i = 0; i < rows * cols; i++) ((uint16_t *)data)[i] &= 0xbfff; /* below 2 */
+    const ptrdiff_t scale_bytes = tile_scale_bytes(&m);
+    for (int tile = 0; format >= Q8 && tile < ceil_div(rows, TILE_ROWS); tile++)
+        memcpy(data + tile * tile_bytes(&m), random_floats(scale_bytes / 4), scale_bytes);
+    m.data = data;
+    return m;
+}
+
+static Product product_of(Pool *pool, Matrix matrix, Rows x, Rows out) {
+    Product product = {.matrix = matrix, .out = out.data, .out_stride = out.stride, .scale = 1, .count = x.count};
+    const int coding = coding_of(matrix.format);
+    const ptrdiff_t stride = coded_stride(coding, x.width);
+    product.input[coding] = (Coded){random_bytes(x.count * stride), stride};
+    convert_rows(pool, &(Conversion){x, coding, product.input[coding]}, 1);
+    return product;
+}
+
+static void multiply_and_record(Pool *pool, Matrix matrix, Rows x) {
+    Rows out = random_rows(x.count, matrix.rows);
+    Product product = product_of(pool, matrix, x, out);
+    run_products(pool, &product, 1);
+    record_rows(out);
+}
+
+static void products(Pool *pool, int format) {
+    static const int rows[] = {1, 33, 70, 15, 129}, cols[] = {1, 31, 97, 160, 225, 50, 16}, groups[] = {0, 16, 48, 64};
+    for (int tokens = 1; tokens <= 26; tokens += tokens < 14 ? 1 : 12) {
+        Matrix matrix = random_matrix(format, rows[tokens % 5], cols[tokens % 7], groups[tokens % 4]);
+        multiply_and_record(pool, matrix, random_rows(tokens, matrix.cols));
+    }
+    Matrix wide = random_matrix(format, 5, 10944, 128);
+    multiply_and_record(pool, wide, random_rows(2, wide.cols));
+}
+
+/* Every weight and input at an end of its range, in the widest row: the largest sums that can arise. */
+static void saturated_products(Pool *pool, int format) {
+    Matrix matrix = random_matrix(format, 2, MAX_COLS, 0);
+    Rows x = random_rows(2, MAX_COLS);
+    for (int i = 0; i < 2 * MAX_COLS; i++) /* an impulse is constant once it is rotated */
+        x.data[i] = coding_of(format) == ROTATED && i % 128 ? 0 : i < MAX_COLS ? 1 : -1;
+    for (int byte = 0; byte <= 255; byte += 255) {
+        memset((uint8_t *)matrix.data + tile_scale_bytes(&matrix), byte, bytes_of(&matrix) - tile_scale_bytes(&matrix));
+        multiply_and_record(pool, matrix, x);
+    }
+}
+
+static void expert_products(Pool *pool, int format) {
+    static const int32_t in_rows[] = {4, 0, 2}, out_rows[] = {1, 3, 0};
+    Rows x = random_rows(5, 75), out = random_rows(4, 45);
+    Product both[2];
+    for (int i = 0; i < 2; i++) {
+        both[i] = product_of(pool, random_matrix(format, 45, 75, 32), x, out);
+        both[i].gate = random_matrix(format, 45, 75, 32);
+        both[i].in_rows = in_rows, both[i].out_rows = out_rows, both[i].count = 3, both[i].accumulate = 1;
+        both[i].weights = random_floats(3);
+        both[i].bias = random_floats(45);
+    }
+    run_products_in_order(pool, both, 2);
+    record_rows(out);
+}
+
+static void encoding(Pool *pool, int format) {
+    static const int widths[] = {1, 33, 100, 225};
+    for (int i = 0; i < COUNT(widths); i++) {
+        const int rows = 35, cols = widths[i];
+        Matrix matrix = random_matrix(format, rows, cols, 16);
+        if (format >= GROUPED8) {
+            uint8_t *values = random_bytes(rows * (format == GROUPED4 ? ceil_div(cols, 2) : cols));
+            matrix_retile(&matrix, values, (uint8_t *)random_floats(rows * ceil_div(cols, 16)), (uint8_t *)matrix.data);
+        } else {
+            matrix_encode(&matrix, random_floats(rows * cols), (uint8_t *)matrix.data);
+        }
+        Rows out = random_rows(rows, cols);
+        for (int row = 0; row < rows; row++) matrix_row(&matrix, row, 2, out.data + row * cols);
+        record_rows(out);
+    }
+}
+
+/* v_max and v_min are a different instruction everywhere, and each has its own idea of NaN. */
+static void not_finite(Pool *pool, int format) {
+    static const float odd[] = {NAN, -NAN, INFINITY, -INFINITY};
+    Matrix matrix = random_matrix(format, 3, 200, 32);
+    Rows x = random_rows(COUNT(odd), 200), out = random_rows(COUNT(odd), 3);
+    for (int i = 0; i < COUNT(odd); i++) x.data[i * 200 + 5 * i] = odd[i];
+    Product product = product_of(pool, matrix, x, out);
+    run_products(pool, &product, 1);
+    for (int i = 0; i < out.count * out.width; i++) out.data[i] = isfinite(out.data[i]) ? NAN : 1;
+    record_rows(out);
+}
+
+static void norms(Pool *pool, int biased) {
+    for (int span = 1; span < 80; span += 7) {
+        Rows x = random_rows(3, 2 * span);
+        float *weight = random_floats(span), *bias = biased ? random_floats(span) : NULL;
+        normalise_rows(pool, x, x, weight, bias, span, 1e-5f);
+        record_rows(x);
+    }
+}
+
+static void rotations(Pool *pool, int pairs) {
+    for (int dims = 2; dims < 80; dims += 14) {
+        Rows x = random_rows(3, 2 * (dims + 3)), angles = random_rows(3, dims);
+        fill_angles(pool, angles, (int32_t[]){0, 77, 1000000}, 10000);
+        rotate_rows(pool, x, angles, (Rotation){2, 3, dims, pairs});
+        clamp_rows(x, 0.9f);
+        record_rows(x);
+    }
+}
+
+enum { CACHED = 150, QUERIES = 29, CHOSEN = 70, HALF = 1, LATENT = 2, SPARSE = 4 };
+
+static Tokens new_sequence(int values_per_token, int half) {
+    uint8_t **pages = random_bytes(ceil_div(CACHED, PAGE_TOKENS) * sizeof *pages);
+    for (int i = 0; i < ceil_div(CACHED, PAGE_TOKENS); i++)
+        pages[i] = random_bytes(values_per_token * PAGE_TOKENS * (half ? 2 : 4));
+    uint8_t *const **tables = random_bytes(CACHED * sizeof *tables);
+    int32_t *positions = random_bytes(CACHED * sizeof *positions);
+    for (int i = 0; i < CACHED; i++) tables[i] = pages, positions[i] = i;
+    return (Tokens){positions, tables, 1};
+}
+
+static Tokens last_tokens(Tokens all) { return (Tokens){all.positions + CACHED - QUERIES, all.pages, 1}; }
+
+static void attention(Pool *pool, int kind) {
+    const int half = kind & HALF, latent = kind & LATENT, kv_heads = latent ? 1 : 2, heads = latent ? 7 : 6, width = 80;
+    Tokens all = new_sequence(2 * kv_heads * width, half);
+    Plane keys = {0, kv_heads, width, !latent, half}, values = keys;
+    if (!latent) values = (Plane){plane_head_offset(&keys, kv_heads), kv_heads, width, 0, half};
+    store_rows(pool, all, random_rows(CACHED, kv_heads * width), keys);
+    store_rows(pool, all, random_rows(CACHED, kv_heads * width), values);
+    Attention job = {.tokens = last_tokens(all), .keys = keys, .values = values, .heads = heads, .scale = 0.5f};
+    job.queries = random_rows(QUERIES, heads * width);
+    job.out = random_rows(QUERIES, heads * (latent ? 48 : width));
+    if (kind & SPARSE) {
+        int32_t *chosen = random_bytes(QUERIES * CHOSEN * sizeof *chosen); /* the first row stays out of range */
+        for (int i = CHOSEN; i < QUERIES * CHOSEN; i++) chosen[i] = random_bits() % (CACHED - QUERIES);
+        job.chosen = chosen, job.chosen_stride = job.chosen_count = CHOSEN;
+    }
+    run_attention(pool, &job);
+    record_rows(job.out);
+}
+
+static void halves(Pool *pool, int unused) {
+    static const float odd[] = {NAN, INFINITY, -INFINITY, 65520, 1e-8f, 3e-8f, 6e-5f, 1.00048828125f, 1.00146484375f};
+    Rows row = random_rows(1, 32);
+    memcpy(row.data, odd, sizeof odd);
+    Tokens all = new_sequence(32, 1);
+    store_rows(pool, all, row, (Plane){0, 1, 32, 0, 1});
+    for (int i = 0; i < 32; i++) row.data[i] = ((uint16_t *)all.pages[0][0])[i];
+    record_rows(row);
+}
+
+/* Small integers, so that the scores are exact and every instruction set has the same ties. */
+static Rows whole_rows(int count, int width) {
+    Rows rows = random_rows(count, width);
+    for (int i = 0; i < count * width; i++) rows.data[i] = (int)(3 * rows.data[i]);
+    return rows;
+}
+
+static void indexer(Pool *pool, int half) {
+    Tokens all = new_sequence(32, half);
+    Indexing job = {.tokens = last_tokens(all), .keys = {0, 1, 32, 1, half}};
+    store_rows(pool, all, whole_rows(CACHED, 32), job.keys);
+    job.queries = whole_rows(QUERIES, 7 * 32);
+    job.head_weights = whole_rows(QUERIES, 7);
+    job.scores = random_rows(pool_threads(pool), ceil_div(CACHED, PAGE_TOKENS) * PAGE_TOKENS);
+    job.chosen = random_bytes(QUERIES * CHOSEN * sizeof(int32_t)), job.chosen_stride = job.chosen_count = CHOSEN;
+    run_indexer(pool, &job);
+    record_ints(job.chosen, QUERIES * CHOSEN);
+}
+
+static void routers(Pool *pool, int sigmoid) {
+    Routing routing = {sigmoid ? random_floats(35) : NULL, 6, 5, 2, sigmoid, 2.5f};
+    Rows weights = random_rows(40, 6);
+    int32_t *experts = random_bytes(40 * 6 * sizeof *experts);
+    route_rows(pool, whole_rows(40, 35), &routing, experts, weights.data);
+    record_ints(experts, 40 * 6);
+    record_rows(weights);
+}
+
+static void sampling(Pool *pool, int with_nan) {
+    enum { VOCABULARY = 203, DRAWS = 24 };
+    float *logits = random_floats(VOCABULARY);
+    uint64_t *scratch = random_bytes(2 * VOCABULARY * sizeof *scratch);
+    for (int i = 0; with_nan && i < VOCABULARY; i += 3) logits[i] = i % 2 ? NAN : -INFINITY;
+    int32_t tokens[DRAWS];
+    for (int i = 0; i < DRAWS; i++) {
+        Sampler sampler = {i % 4 * 0.4f, i % 3 ? 1 : 0.8f, i % 5 * 0.1f, i % 2 * 17, 99, i};
+        tokens[i] = sample_token(logits, VOCABULARY, &sampler, scratch);
+    }
+    record_ints(tokens, DRAWS);
+    record((float[]){log_sum_exp(logits, VOCABULARY, (float *)scratch)}, 1);
+}
+
+#define CASE(function, variant, tolerance, uses_libm) {#function " " #variant, function, variant, tolerance, uses_libm}
+#define ROUNDING 1e-5f /* sums in another order, or a fused multiply-add */
+
+const Case CASES[] = {
+    CASE(products, F32, ROUNDING, 0),
+    CASE(products, F16, ROUNDING, 0),
+    CASE(products, BF16, ROUNDING, 0),
+    CASE(products, Q8, 0, 0),
+    CASE(products, Q4, 0, 0),
+    CASE(products, GROUPED8, ROUNDING, 0),
+    CASE(products, GROUPED4, ROUNDING, 0),
+    CASE(saturated_products, Q8, 0, 0),
+    CASE(saturated_products, Q4, 0, 0),
+    CASE(saturated_products, GROUPED8, ROUNDING, 0),
+    CASE(expert_products, BF16, ROUNDING, 0),
+    CASE(expert_products, Q8, ROUNDING, 0),
+    CASE(expert_products, GROUPED4, ROUNDING, 0),
+    CASE(encoding, Q8, 0, 0),
+    CASE(encoding, Q4, ROUNDING, 0),
+    CASE(encoding, GROUPED8, 0, 0),
+    CASE(encoding, GROUPED4, 0, 0),
+    CASE(not_finite, Q8, 0, 0),
+    CASE(not_finite, GROUPED8, 0, 0),
+    CASE(norms, 0, ROUNDING, 0),
+    CASE(norms, 1, ROUNDING, 0),
+    CASE(rotations, 0, 0, 1),
+    CASE(rotations, 1, 0, 1),
+    CASE(attention, 0, ROUNDING, 0),
+    CASE(attention, HALF, ROUNDING, 0),
+    CASE(attention, LATENT, ROUNDING, 0),
+    CASE(attention, LATENT | HALF | SPARSE, ROUNDING, 0),
+    CASE(halves, 0, 0, 0),
+    CASE(indexer, 0, 0, 0),
+    CASE(indexer, HALF, 0, 0),
+    CASE(routers, 0, ROUNDING, 0),
+    CASE(routers, 1, 0, 1),
+    CASE(sampling, 0, ROUNDING, 1),
+    CASE(sampling, 1, ROUNDING, 1),
+    {NULL},
+};

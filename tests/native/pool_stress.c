@@ -1,0 +1,60 @@
+/* Many short jobs on pools of several sizes. The data is not atomic, so ThreadSanitizer sees any missing order. */
+#define _GNU_SOURCE
+#include <assert.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "colibrid.h"
+
+enum { JOBS = 1500, MAX_UNITS = 97, MAX_THREADS = 8, LONGER_THAN_A_SPIN = 1000 };
+
+typedef struct {
+    int number, slow;
+    int *units, *per_thread;
+} Job;
+
+static void count_task(const void *argument, int begin, int end, int thread) {
+    const Job *job = argument;
+    if (job->slow) usleep(thread ? 3 * LONGER_THAN_A_SPIN : LONGER_THAN_A_SPIN); /* the caller ends first, and sleeps */
+    for (int unit = begin; unit < end; unit++) job->units[unit] += job->number;
+    job->per_thread[thread] += end - begin;
+}
+
+static void stress(int threads) {
+    Pool *pool = pool_create(threads);
+    for (int number = 1; number <= JOBS; number++) {
+        int units[MAX_UNITS] = {0}, per_thread[MAX_THREADS] = {0}, count = number * 31 % MAX_UNITS, total = 0;
+        if (number % 100 == 50) usleep(LONGER_THAN_A_SPIN); /* the workers go to sleep */
+        pool_run(pool, count_task, &(Job){number, number % 300 == 0, units, per_thread}, count, number % 5);
+        for (int unit = 0; unit < MAX_UNITS; unit++) assert(units[unit] == (unit < count ? number : 0));
+        for (int thread = 0; thread < threads; thread++) total += per_thread[thread];
+        assert(total == count);
+    }
+    pool_destroy(pool);
+}
+
+/* Each thread holds its unit until all have one, so this ends only if every sleeping worker was woken. */
+static void meet_task(const void *arrived, int begin, int end, int thread) {
+    volatile float row[MAX_COLS]; /* as the widest rotation needs */
+    for (int col = MAX_COLS - 1; col >= 0; col -= 256) row[col] = 0;
+    atomic_fetch_add((atomic_int *)arrived, 1 + (int)row[MAX_COLS - 1]);
+    while (atomic_load((atomic_int *)arrived) < MAX_THREADS) usleep(100);
+}
+
+int main(void) {
+    pthread_attr_t small; /* as with musl, or a low `ulimit -s` */
+    pthread_attr_init(&small);
+    pthread_attr_setstacksize(&small, 128 << 10);
+    pthread_setattr_default_np(&small);
+    Pool *pool = pool_create(MAX_THREADS);
+    usleep(20 * LONGER_THAN_A_SPIN);
+    atomic_int arrived = 0;
+    pool_run(pool, meet_task, (const void *)&arrived, MAX_THREADS, 1);
+    pool_destroy(pool);
+
+    for (int threads = 1; threads <= MAX_THREADS; threads *= 2) stress(threads);
+    for (int i = 0; i < 50; i++) pool_destroy(pool_create(4)); /* closed while the workers start */
+    puts("done");
+}
