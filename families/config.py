@@ -50,7 +50,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
             kind = rope.get("rope_type", rope.get("type", "default"))
             if kind != "default":
                 raise refuse(f"{key}.rope_type", kind)
-            for unknown in rope.keys() - _PLAIN_ROPE_KEYS:
+            for unknown in sorted(rope.keys() - _PLAIN_ROPE_KEYS):
                 raise refuse(f"{key}.{unknown}", rope[unknown])
             self.rope_theta = msgspec.convert(rope.get("rope_theta", self.rope_theta), Positive)
             self.partial_rotary_factor = msgspec.convert(

@@ -21,6 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 Config = dict[str, Any]
 
 GREEDY_TOKENS = 32
+MIXTRAL_PARTS = {"gate": "w1", "up": "w3", "down": "w2"}
 BASE: Config = {
     "vocab_size": 320, "hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2,
     "intermediate_size": 64, "num_experts_per_tok": 4, "hidden_act": "silu", "rms_norm_eps": 1e-5,
@@ -59,6 +60,7 @@ CONFIGS: dict[str, Config] = {
         "index_topk_freq": 2, "index_skip_topk_offset": 1,  # layers: full, shared, full, shared
         "rope_parameters": {"rope_type": "default", "rope_theta": 8e6},
     },
+    "mixtral": {"num_local_experts": EXPERTS, "num_experts_per_tok": 2, "rope_theta": 1e6},  # the plugin in examples/
 }  # fmt: skip
 
 
@@ -85,10 +87,13 @@ def published_shapes(config: Config) -> dict[str, tuple[int, ...]]:
         if config["model_type"] == "granitemoe":
             name = name.replace("experts.gate_up_proj", "input_linear.weight").replace("router.", "router.layer.")
             name = name.replace("experts.down_proj", "output_linear.weight")
+        if config["model_type"] == "mixtral":
+            name = name.replace(".mlp.", ".block_sparse_moe.")
         if ".experts." in name:
             stem, fused = name.rsplit(".", 1)
             parts, (_, rows, cols) = fused.split("_")[:-1], tensor.shape
-            shapes |= {f"{stem}.*.{part}_proj.weight": (rows // len(parts), cols) for part in parts}
+            names = [MIXTRAL_PARTS[part] if config["model_type"] == "mixtral" else f"{part}_proj" for part in parts]
+            shapes |= {f"{stem}.*.{part}.weight": (rows // len(parts), cols) for part in names}
         elif name != "lm_head.weight" or not config["tie_word_embeddings"]:
             shapes[name] = tuple(tensor.shape)
     for layer in range(layers, all_layers):
