@@ -17,7 +17,7 @@ import pytest
 FILE_EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "shutil.rmtree"}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "colibrid.store.locate", "colibrid.store.mirror_stage", "ml_dtypes"])
+_context.set_forkserver_preload(["pytest", "colibrid.engine.engine", "colibrid.store.mirror_stage", "ml_dtypes"])
 
 
 def killed_at(step: int, folder: Path, job: Callable[[], object]) -> bool:
@@ -27,6 +27,20 @@ def killed_at(step: int, folder: Path, job: Callable[[], object]) -> bool:
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL)
     return process.exitcode != 0
+
+
+def killed_after(seconds: float, job: Callable[[Callable[[], None]], object]) -> None:
+    """SIGKILLs an endless `job`, which may be inside any system call, `seconds` after it calls its argument."""
+    started = _context.Event()
+    process = _context.Process(target=job, args=(started.set,))
+    process.start()
+    try:
+        assert started.wait(30)
+        process.join(seconds)
+    finally:
+        process.kill()
+        process.join()
+    assert process.exitcode == -signal.SIGKILL
 
 
 def with_file_limit(nbytes: int, job: Callable[[], object]) -> None:

@@ -31,7 +31,8 @@ MIN_TOKENS = 256  # a shorter prefix is not worth a file
 
 def fingerprint(model: Blueprint, catalog: Catalog) -> bytes:
     """Of all that decides a KV value. Every prefix's digest starts from it, so a change makes every snapshot a miss."""
-    files = (catalog.folder / "config.json", Path(kernels.__file__), Path(inspect.getfile(model.family.config)))
+    family, blocks = Path(inspect.getfile(model.family.config)), Path(inspect.getfile(Blueprint)).parent / "blocks"
+    files = (catalog.folder / "config.json", Path(kernels.__file__), family, *sorted(blocks.glob("*.py")))
     facts = (catalog.identity, catalog.exact, kernels.isa(), version("colibrid"), platform.libc_ver())
     sums = [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in files]
     return hashlib.blake2b(repr((facts, sums)).encode(), digest_size=20).digest()
@@ -47,7 +48,7 @@ def page_in(data: bytes, digest: bytes, page_bytes: int) -> memoryview | None:
 
 
 class SnapshotStore:
-    """Several daemons may share the folder. Files that were used longest ago go first, a prefix's end before its start."""
+    """Several daemons may share the folder. The least recently used files go first, a prefix's end before its start."""
 
     def __init__(self, folder: Path, max_bytes: int, page_bytes: int) -> None:
         self._folder = folder

@@ -1,8 +1,11 @@
 """How often each expert was chosen, kept in colibri's `.coli_usage` format."""
 
+import errno
 import fcntl
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import aiofiles
@@ -45,15 +48,9 @@ def history_path(catalog: Catalog, options: Options) -> Path:
 
 def parse(data: bytes, layers: int, experts: int, family: str) -> NDArray[np.int64]:
     """Counts for [layers + 1, experts]; the last row is colibri's, for its MTP layer. Raises ValueError."""
-    numbers = []
-    for word in data.removeprefix(b"\xef\xbb\xbf").split():
-        if not _NUMBER.fullmatch(word):
-            if len(numbers) < 3:
-                raise ValueError("it is not a usage history")
-            break
-        numbers.append(int(word))
+    numbers = _leading_numbers(data.removeprefix(b"\xef\xbb\xbf"))
     table = np.zeros((layers + 1, experts), np.int64)
-    for layer, expert, count in zip(numbers[::3], numbers[1::3], numbers[2::3], strict=False):
+    for layer, expert, count in zip(numbers, numbers, numbers, strict=False):
         if layer == -1 and (expert, count) != (layers, experts):
             raise ValueError(f"it is for {expert} layers of {count} experts, not {layers} of {experts}")
         if layer == -2 and expert > VERSION:
@@ -65,14 +62,31 @@ def parse(data: bytes, layers: int, experts: int, family: str) -> NDArray[np.int
     return table
 
 
+def _leading_numbers(data: bytes) -> Iterator[int]:
+    for index, word in enumerate(re.finditer(rb"\S+", data)):
+        if _NUMBER.fullmatch(word[0]):
+            yield int(word[0])
+        elif index < 3:
+            raise ValueError("it is not a usage history")
+        else:
+            return
+
+
 def serialise(table: NDArray[np.int64], family: str) -> bytes:
     lines = [f"{layer} {expert} {min(table[layer, expert], MAX_COUNT)}\n" for layer, expert in np.argwhere(table)]
     header = f"-1 {len(table) - 1} {table.shape[1]}\n-2 {VERSION} {engine_id(family)}\n"
     return (header + "".join(lines)).encode() if lines else b""
 
 
+def _require_a_plain_file(path: Path) -> None:
+    """Opening a pipe would hang, and a save must never take the place of a folder or a device."""
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "Not a regular file")
+
+
 def _read_table(path: Path, model: Blueprint) -> NDArray[np.int64]:
     try:
+        _require_a_plain_file(path)
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
@@ -97,7 +111,7 @@ class History:
         self._layers = [bank.layer for bank in model.banks]
         self._table = np.zeros((model.config.num_hidden_layers + 1, model.banks[0].count))
         self._folded = (self.routed.copy(), self._table[self._layers])  # `routed` as it was, and the usage then
-        self._refused = self._warned = False
+        self._refused = self._warned = self._unsaved = False
         # A read-only model may come with a history, which serves until there is one of our own.
         source = self.path if options.history or os.path.lexists(self.path) else catalog.folder / FILE_NAME
         try:
@@ -118,31 +132,38 @@ class History:
         return routed, usage * 0.5 ** (tokens / HALF_LIFE_TOKENS) + fresh
 
     async def save(self) -> None:
-        """Atomically. A failure costs a warning, and leaves the old file."""
-        if np.array_equal(self.routed, self._folded[0]):
+        """Atomically. A failure costs a warning, and leaves the old file; the next save tries again."""
+        if not self._unsaved and np.array_equal(self.routed, self._folded[0]):
             return
-        self._folded = self._fold()
+        self._folded, self._unsaved = self._fold(), True
         self._table[self._layers] = self._folded[1]
         data = serialise(np.floor(self._table + 0.5).astype(np.int64), self._model.family.name)
         temporary = self.path.with_name(f"{self.path.name}.tmp")
         try:
+            await anyio.to_thread.run_sync(_require_a_plain_file, self.path)
             await aiofiles.os.makedirs(self.path.parent, exist_ok=True)
-            async with aiofiles.open(temporary, "ab") as file:
+            async with aiofiles.open(temporary, "ab", opener=_open_no_link) as file:
                 await anyio.to_thread.run_sync(_claim, file.fileno(), temporary)
                 await file.write(data)
                 await file.flush()
                 await anyio.to_thread.run_sync(os.fsync, file.fileno())
                 if self._refused:
-                    await aiofiles.os.replace(self.path, self.path.with_name(f"{self.path.name}.refused"))
+                    with suppress(FileNotFoundError):  # its owner may have heeded the warning
+                        await aiofiles.os.replace(self.path, self.path.with_name(f"{self.path.name}.refused"))
                     self._refused = False
                 await aiofiles.os.replace(temporary, self.path)
-            self._warned = False
+            self._warned = self._unsaved = False
         except BlockingIOError:
             pass  # another process is saving the same model's history
         except OSError as error:
             if not self._warned:
                 log.warning("the history could not be saved", path=str(self.path), error=error.strerror)
             self._warned = True
+
+
+def _open_no_link(path: str, flags: int) -> int:
+    """The file is about to be emptied, so it must not lead to another."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
 def _claim(descriptor: int, path: Path) -> None:
