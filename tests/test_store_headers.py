@@ -1,8 +1,8 @@
 import json
-from itertools import pairwise
 
 import numpy as np
 import pytest
+from fuzz.properties import check_header
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
@@ -79,12 +79,4 @@ mutants = st.builds(
 @example(valid)
 @given(st.builds(framed, st.dictionaries(st.text(max_size=2), entries, max_size=3)) | mutants | st.binary(max_size=40))
 def test_any_header_is_refused_in_one_line_or_stays_inside_its_file(path, data):
-    path.write_bytes(data)
-    try:
-        header = read_header(path)
-    except FormatError as error:
-        assert "\n" not in str(error)
-        return
-    spans = sorted((tensor.offset, tensor.offset + tensor.length) for tensor in header.tensors.values())
-    edges = [header.shard.header_size, *(edge for span in spans for edge in span), len(data)]
-    assert all(low <= high for low, high in pairwise(edges))
+    check_header(data, path.parent)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-import xxhash
+from fuzz.properties import check_manifest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import draw_weights, write_checkpoint, write_companions
@@ -13,13 +13,11 @@ from typer.testing import CliRunner
 
 from colibrid.cli.main import app
 from colibrid.errors import ColibridError, FormatError, SettingError, StorageError, UnsupportedError
-from colibrid.families.registry import describe
 from colibrid.options import Options
 from colibrid.store.catalog import SECTOR
 from colibrid.store.library import list_models, remove_model
 from colibrid.store.locate import find_config, open_model
 from colibrid.store.manifest import MANIFEST, read_manifest
-from colibrid.store.packed import open_packed
 
 QUICK = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 SHARD = "experts-001-0004.safetensors"
@@ -108,19 +106,7 @@ def test_any_well_summed_manifest_is_refused_or_safe_to_read_by(tiny_model, scra
         parent[value] = parent.pop(key)
     else:
         parent[key] = value
-    text = json.dumps(model)
-    checksum = xxhash.xxh3_64_hexdigest(text.encode())
-    (scratch_model / MANIFEST).write_text(f'{{"version":1,"checksum":"{checksum}","model":{text}}}')
-    try:
-        catalog = open_packed(scratch_model, describe(scratch_model / "config.json"))
-    except ColibridError as error:
-        assert "\n" not in str(error)
-        return
-    for record in (*catalog.dense.values(), *(record for bank in catalog.experts for record in bank)):
-        (extent,) = record.extents
-        assert extent.offset % SECTOR == extent.block % SECTOR == 0
-        assert record.nbytes <= extent.length <= (scratch_model / extent.shard).stat().st_size - extent.offset
-        assert len(extent.sums) == 8 * len(range(0, extent.length, extent.block))
+    check_manifest(json.dumps(model).encode(), scratch_model)
 
 
 def test_a_checkpoint_folder_is_packed_once_and_again_when_it_changes(tmp_path):
