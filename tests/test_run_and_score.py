@@ -1,9 +1,11 @@
 import os
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
 from daemon import COLIBRID, model_arguments
+from terminal import on_terminal
 from tiny import PROMPT
 from wire import TIMEOUT_S
 
@@ -34,6 +36,13 @@ def test_run_gives_the_answer_of_transformers(colibrid, tiny_model, tiny_referen
     assert profile.startswith(b"PROF ") and drives.startswith(b"MIRROR: primary ")
 
 
+def test_run_says_on_a_terminal_that_the_answer_was_cut(tiny_model, tmp_path):
+    arguments = (*model_arguments(tiny_model(bits=16), tmp_path), "--raw", PROMPT, "--temp", 0, "-n", 3)
+    with on_terminal([*COLIBRID, "run", *arguments]) as terminal:
+        assert terminal.finish() == 0
+    assert terminal.output.endswith(b"\n[cut at 3 tokens, by --max-tokens or the context]\r\n")
+
+
 def test_run_refuses_a_prompt_that_does_not_fit(colibrid):
     result = colibrid("run", "--raw", "--ctx", "16", "~" * 16)
     assert (result.returncode, result.stdout) == (65, b"")
@@ -42,10 +51,37 @@ def test_run_refuses_a_prompt_that_does_not_fit(colibrid):
     )
 
 
+def test_run_refuses_text_that_is_not_utf8_before_it_loads(colibrid):
+    for result in (colibrid("run", "-", stdin="Où?".encode("utf-16")), colibrid("run", "hi", "--system", b"\xff")):
+        [line] = result.stderr.splitlines()
+        assert result.returncode == 65 and b"UTF-8" in line
+
+
+def test_run_drops_a_byte_order_mark_and_keeps_the_rest(colibrid, tiny_model):
+    text = "Привет\r\n谢谢\r\n"
+    result = colibrid("run", "--raw", "-", "-n", "1", "--stat", stdin=text.encode("utf-8-sig"))
+    assert int(result.stderr.split()[-2]) == len(Tokenizer(tiny_model(bits=16)).encode(text))
+
+
+def test_a_read_only_model_and_mirror_with_awkward_names(tiny_model, tmp_path):
+    model, mirror = (shutil.copytree(tiny_model(), tmp_path / name) for name in ("mes modèles", "副本 2"))
+    for folder in (model, mirror):
+        (folder / ".coli_usage").unlink(missing_ok=True)
+        folder.chmod(0o555)
+    before = sorted(model.iterdir())
+    obey_modes = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    command = [*obey_modes, *COLIBRID, "run", "--model", f"{model}/", "--state-dir", tmp_path / "l'état", "-n4", "hi"]
+    variables = {"COLI_MODEL_MIRROR": f" {mirror}/ ;,\r", "COLI_DISK_WEIGHTS": "1,1,"}
+    result = subprocess.run(command, capture_output=True, env=os.environ | variables, timeout=TIMEOUT_S)
+    assert result.returncode == 0 and b"[MIRROR] 2 drives" in result.stderr
+    assert sorted(model.iterdir()) == before
+    assert [path.stat().st_size > 0 for path in (tmp_path / "l'état").rglob(".coli_usage")] == [True]
+
+
 def test_score_matches_transformers_from_ids_and_from_text(colibrid, tiny_reference, tmp_path):
     reference = tiny_reference("granitemoe")
     np.save(tmp_path / "tokens.npy", reference.prompt_ids)
-    (tmp_path / "text.txt").write_text(PROMPT)
+    (tmp_path / "text.txt").write_text(PROMPT, encoding="utf-8-sig")
     from_ids = colibrid("score", tmp_path / "tokens.npy", "--logits", tmp_path / "whole.npy")
     from_text = colibrid("score", tmp_path / "text.txt", "--logits", tmp_path / "sevens.npy", "--chunk", "7")
 

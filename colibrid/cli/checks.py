@@ -43,7 +43,7 @@ class Finding:
 def check_cpu(options: Options) -> Iterator[Finding]:
     isa, usable = kernels.isa(), len(os.sched_getaffinity(0))
     threads = options.threads or default_threads()
-    text = f"{isa} kernels, {threads} threads"
+    text = f"{isa} kernels, {threads} {'thread' if threads == 1 else 'threads'}"
     if lowered := os.environ.get("COLIBRID_ISA"):
         yield Finding("warn", "CPU", f"{text}; COLIBRID_ISA={lowered} limits the choice", "unset COLIBRID_ISA")
     elif isa == "portable":

@@ -16,6 +16,7 @@ from colibrid.engine.engine import Engine
 from colibrid.engine.request import Done, Failed, Progress, Refused, Request, Sampling, Token
 from colibrid.options import Options
 from colibrid.serve import replies
+from colibrid.serve.client import RequestFailed
 from colibrid.serve.commands import MAX_PROMPT_BYTES, U64
 from colibrid.serve.prompts import prompt_text
 from colibrid.serve.telemetry import drive_counters
@@ -46,10 +47,10 @@ def run(
     if raw and system is not None:
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
     try:  # before a load that may take minutes
-        text = _read_prompt(prompt)
+        text, opening = _read_prompt(prompt), streaming.opening(system)
         temperature = _default_temperature() if temperature is None else temperature
         sampling = Sampling(temperature=temperature, top_p=top_p, top_k=top_k or 0, min_p=min_p or 0.0, seed=seed)
-    except Refused as refused:
+    except (Refused, RequestFailed) as refused:
         fail(refused.code, refused.detail, os.EX_DATAERR)
     profile = profile_wanted(os.environ)
 
@@ -57,9 +58,11 @@ def run(
         if raw:
             tokens = engine.tokenizer.encode(text, limit=engine.ctx - 1)
         else:
-            messages = [*streaming.opening(system), {"role": "user", "content": text}]
+            messages = [*opening, {"role": "user", "content": text}]
             tokens = engine.chat.encode([dict(message) for message in messages], limit=engine.ctx - 1)
         done = _stream(engine, Request(prompt=tokens, max_tokens=max_tokens, sampling=sampling, progress=True))
+        if done.reason == "length":
+            streaming.note_cut(done.emitted)
         if stat:
             print(replies.request_stat(done, engine.status().memory.rss), file=sys.stderr)
         if profile:

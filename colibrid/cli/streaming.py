@@ -132,8 +132,13 @@ def waiting_line() -> Progress:
     return line
 
 
+def note_cut(emitted: int) -> None:
+    if sys.stderr.isatty():
+        print(f"[cut at {emitted} tokens, by --max-tokens or the context]", file=sys.stderr)
+
+
 def report_end(done: client.Done, stat: bool) -> None:
-    if done.length_limited and sys.stderr.isatty():
-        print(f"[cut at {done.emitted} tokens, by --max-tokens or the context]", file=sys.stderr)
+    if done.length_limited:
+        note_cut(done.emitted)
     if stat:
         print(done.stat, file=sys.stderr)

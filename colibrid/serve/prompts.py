@@ -45,12 +45,13 @@ def _prompt_tokens(engine: Engine, submit: Submit) -> list[int]:
 
 
 def prompt_text(payload: bytes) -> str:
-    if (nul := payload.find(0)) >= 0:
-        raise Refused("BAD_REQUEST", f"the prompt has a NUL at byte {nul}")
-    try:
-        return payload.decode()
+    try:  # first, since UTF-16 has NULs too, and this message names its real fault
+        text = payload.decode()
     except UnicodeDecodeError as error:
         raise Refused("BAD_REQUEST", f"the prompt is not UTF-8 at byte {error.start}") from None
+    if (nul := payload.find(0)) >= 0:
+        raise Refused("BAD_REQUEST", f"the prompt has a NUL at byte {nul}")
+    return text
 
 
 def _token_ids(payload: bytes, vocab_size: int, limit: int) -> list[int]:
