@@ -225,7 +225,8 @@ def test_a_client_that_never_reads_stalls_only_itself(daemon, wire):
 
 
 def test_large_prompts_that_are_still_arriving_share_a_limit(daemon, wire):
-    unfinished = submit(b"x" * 2**24)[:-1]
+    # Whoever crosses the limit is refused, so these leave 2 MiB free: their last bytes may still be on the way.
+    unfinished = submit(b"x" * (2**24 - 2**19))[:-1]
     with ExitStack() as stack:
         for _ in range(4):
             stack.enter_context(connect(daemon.socket)).send(unfinished)
