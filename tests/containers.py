@@ -52,9 +52,11 @@ def merged_tensors(weights: Tensors) -> tuple[Tensors, Tensors]:
     return tensors, dequantised
 
 
-def save_container(folder: Path, family: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> Path:
+def save_container(
+    folder: Path, family: str, tensors: Tensors, metadata: dict[str, str] | None = None, **config: object
+) -> Path:
     """Seven shards, so that some experts span two."""
-    write_companions(folder, family)
+    write_companions(folder, family, **config)
     for number, names in enumerate(np.array_split(sorted(tensors), 7)):
         shard = {name: tensors[name] for name in names.tolist()}
         save_file(shard, folder / f"out-{number:05}.safetensors", metadata=metadata)
@@ -76,9 +78,9 @@ CONTAINERS: dict[str, tuple[str, Callable[[Tensors], tuple[Tensors, Tensors]]]] 
 }
 
 
-def write_container(folder: Path, kind: str) -> Tensors:
+def write_container(folder: Path, kind: str, **config: object) -> Tensors:
     """Writes one of CONTAINERS, and returns its dequantised weights."""
     family, convert = CONTAINERS[kind]
     tensors, dequantised = convert(draw_weights(family))
-    save_container(folder, family, tensors)
+    save_container(folder, family, tensors, None, **config)
     return dequantised
