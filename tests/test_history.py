@@ -133,7 +133,7 @@ def test_a_refused_file_may_be_deleted_before_the_save(model, path):
 def test_what_is_not_a_file_is_neither_read_nor_replaced(model, tmp_path, make):
     make(path := tmp_path / "history")
     with capture_logs() as logs:
-        save_history(model, path)
+        add_and_save(open_history(model, path))
     assert ["Not a regular file" in line["error"] for line in warnings_in(logs)] == [True, True]
     assert list(tmp_path.iterdir()) == [path] and not path.is_file()
 
