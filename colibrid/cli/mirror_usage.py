@@ -11,7 +11,7 @@ from colibrid.engine.plan import plan_memory
 from colibrid.engine.sizes import Sizes
 from colibrid.errors import BudgetError, StorageError
 from colibrid.experts.forecast import expected_reads
-from colibrid.experts.history import history_path, read_counts
+from colibrid.experts.history import FILE_NAME, history_path, read_counts
 from colibrid.experts.machine import Memory, read_memory
 from colibrid.families.blueprint import Blueprint
 from colibrid.options import Options
@@ -45,7 +45,7 @@ def find_usage(blueprint: Blueprint, catalog: Catalog, options: Options) -> Usag
     cap = options.cap or _default_cap(blueprint, catalog, options)
     if cap >= counts.shape[1]:
         warnings.append(f"at cap {cap:g} every expert stays in RAM; pass the daemon's --cap if it is lower")
-    return Usage(path, int(counts.sum()), expected_reads(counts, blueprint.banks[0].top_k, cap), tuple(warnings))
+    return Usage(path, int(counts.sum()), expected_reads(counts, cap), tuple(warnings))
 
 
 def _default_cap(blueprint: Blueprint, catalog: Catalog, options: Options) -> float:
@@ -58,6 +58,9 @@ def _default_cap(blueprint: Blueprint, catalog: Catalog, options: Options) -> fl
 
 
 def _candidates(catalog: Catalog, options: Options) -> list[Path]:
-    return [
-        history_path(catalog, replace(options, state_dir=state)) for state in (options.state_dir, units.SYSTEM_STATE)
-    ]
+    """The caller may be able to write the model's folder, as root can, while the daemon in its sandbox cannot."""
+    own = history_path(catalog, options)
+    if options.history:
+        return [own]
+    stored = Path("history", catalog.identity, FILE_NAME)
+    return [own, catalog.folder / FILE_NAME, options.state_dir / stored, units.SYSTEM_STATE / stored]
