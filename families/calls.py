@@ -56,7 +56,7 @@ class CallFormat(Protocol):
 class JsonList:
     """`<|tool_call|>[{"name": ..., "arguments": {...}}, ...]`"""
 
-    # Granite 3.1's system prompt asks for the first, but the model was trained to write the second, as plain text.
+    # Granite 3.1's system prompt asks for the first, but the model writes the second, as plain text.
     openers: tuple[str, ...] = ("<|tool_call|>", "<tool_call>")
     closer = ""
     tags = openers
