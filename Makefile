@@ -14,7 +14,7 @@ test: .venv/.tools
 lint: .venv/.tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/cython-lint extensions/*.pyx extensions/*.pxd extensions/*.pxi
+	PATH="$(CURDIR)/$(BIN):$$PATH" cython-lint extensions/*.pyx extensions/*.pxd extensions/*.pxi
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

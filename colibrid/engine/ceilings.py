@@ -54,8 +54,11 @@ def measure_disk(files: Sequence[Path]) -> float:
         done = 0
         while time.perf_counter() < began + DISK_PROBE_S:
             file, at = next(places)
-            with open(os.open(file, flags), "rb", buffering=0) as handle:
-                done += os.preadv(handle.fileno(), [buffer], at)
+            descriptor = os.open(file, flags)
+            try:
+                done += os.preadv(descriptor, [buffer], at)
+            finally:
+                os.close(descriptor)
         return done
 
     buffers, began = [memoryview(allocate(MAX_PIECE)) for _ in range(LANES)], time.perf_counter()

@@ -1,6 +1,6 @@
 """The forward pass, for every family. It advances a layer at a time, so it can pause between any two."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -40,19 +40,23 @@ class Pass:
     spans: list[tuple[Span, Rows]]
     profile: Profile
     layer: int = 0  # the next to run
+    spoilt: bool = False  # it stopped inside a layer
 
 
 class Forward:
     """For the compute thread only."""
 
-    def __init__(self, model: Blueprint, cpu: Cpu, cache: ExpertCache, routed: NDArray[np.int64], pilot: Pilot | None):
+    def __init__(
+        self, model: Blueprint, cpu: Cpu, cache: ExpertCache, routed: NDArray[np.int64], prefetch: bool
+    ) -> None:
         self.cpu = cpu
         self.depth = len(model.network.layers)
         self.heartbeat = perf_counter()
+        self.while_waiting: Callable[[float], None] = lambda seconds: None  # may raise, to give the pass up
         self._model = model
         self._cache = cache
         self._routed = list(routed)
-        self._pilot = pilot
+        self._pilot = Pilot(model.banks[0].top_k) if prefetch else None
         self._bank_of = {bank.layer: number for number, bank in enumerate(model.banks)}
         self._moe_layers = [model.network.layers[bank.layer] for bank in model.banks]
         self._early_picks = Picks(SPAN_TOKENS, model.banks[0].count, model.banks[0].top_k)
@@ -148,8 +152,13 @@ class Forward:
         residual = self._model.residual
         if len(parts) > 1:
             (residual := self._mixed).bind(work.workspace.carried[0][first : work.size])
+        waited = cache.wait_s
         for wave in cache.waves(bank, needed, any_order=mixer.any_order):
-            mixer.run(wave, residual)
+            if wave:
+                mixer.run(wave, residual)
+                waited = cache.wait_s
+            else:
+                self.while_waiting(cache.wait_s - waited)
             self.heartbeat = perf_counter()
         mixer.finish(residual)
 

@@ -102,14 +102,14 @@ class PagePool:
         for page in reversed(context.pages):  # so a prefix loses its end first
             self._let_go(page)
         # The latest conversation is the likeliest to go on, so it stays whole even if it alone passes the allowance.
-        while len(self._idle) > len(context.pages) and self.free_a_surplus_page():
+        while len(self._idle) > len(context.pages) and self.free_surplus():
             pass
         context.pages.clear()
 
-    def free_a_surplus_page(self) -> bool:
-        return len(self._idle) * self._arena.size > self._allowance() and self.free_an_idle_page()
+    def free_surplus(self) -> bool:
+        return len(self._idle) * self._arena.size > self._allowance() and self.free_idle()
 
-    def free_an_idle_page(self) -> bool:
+    def free_idle(self) -> bool:
         if not self._idle:
             return False
         del self._idle[page := next(iter(self._idle))]

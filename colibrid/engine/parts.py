@@ -1,8 +1,8 @@
 """Opens a model, and puts together what the compute thread works with."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -22,7 +22,6 @@ from colibrid.experts.cache import ExpertCache
 from colibrid.experts.history import History
 from colibrid.experts.machine import default_threads, read_memory, resident_memory
 from colibrid.experts.memory import MemoryLedger
-from colibrid.experts.pilot import Pilot
 from colibrid.experts.pipeline import ReadPipeline
 from colibrid.experts.policy import AdaptivePolicy, LruPolicy
 from colibrid.experts.staging import Staging
@@ -53,46 +52,41 @@ class Parts:
 
 
 def assemble(model: Blueprint, catalog: Catalog, options: Options, progress: Progress) -> Parts:
-    eos_ids = _eos_ids(model, catalog.folder)
     sizes, rss = Sizes.of_catalog(model, catalog), resident_memory()
     plan = plan_memory(sizes, options, read_memory(), rss)
     cpu = kernels.Cpu(options.threads or default_threads())
     memory, pipeline = MemoryLedger(plan.budget, plan.fixed), ReadPipeline(catalog, options)
-    history = History(catalog, model, options)
-    snapshots = SnapshotStore(options.state_dir / "kv", int(options.kv_store_gb * GB), sizes.page)
-    background = Background(
-        pipeline, history if options.save_history else None, snapshots if options.kv_store_gb else None
-    )
-    with ExitStack() as on_failure:
-        on_failure.callback(background.close)
-        verify = options.verify != "never"
-        load_dense(
-            model, catalog, pipeline, verify=verify, progress=lambda done: progress("loading dense weights", done)
-        )
+    history, cache = History(catalog, model, options), _expert_cache(catalog, options, plan, pipeline, memory)
+    pages = PagePool(sizes, plan.ctx, memory, fingerprint(model, catalog), lambda: plan.idle_kv(memory.budget))
+    store_bytes = int(options.kv_store_gb * GB)
+    snapshots = SnapshotStore(options.state_dir / "kv", store_bytes, sizes.page) if store_bytes else None
+    background = Background(pipeline, history if options.save_history else None, snapshots)
+    try:
+        eos_ids = _eos_ids(model, catalog.folder)
+        report = partial(progress, "loading dense weights")
+        load_dense(model, catalog, pipeline, verify=options.verify != "never", progress=report)
         pipeline.forget_counts()
         bind_scratch(model)
-        pages = PagePool(sizes, plan.ctx, memory, fingerprint(model, catalog), lambda: plan.idle_kv(memory.budget))
-        on_failure.pop_all()
-
-    cache = _expert_cache(catalog, options, plan, pipeline, memory)
-    prefixes = Prefixes(pages, background, memory, sizes)
-    memory.reclaimers = [pages.free_a_surplus_page, cache.shrink, pages.free_an_idle_page, prefixes.drop_a_parked_chunk]
-    pilot = Pilot(model.banks[0].top_k) if options.prefetch else None
-    _log_plan(plan, cpu)
-    return Parts(
-        options=options,
-        plan=plan,
-        eos_ids=eos_ids,
-        memory=memory,
-        pipeline=pipeline,
-        background=background,
-        history=history,
-        cache=cache,
-        residency=Residency(plan, options, memory, cache, history, rss),
-        pages=pages,
-        prefixes=prefixes,
-        forward=Forward(model, cpu, cache, history.routed, pilot),
-    )
+        prefixes = Prefixes(pages, background, memory, sizes)
+        memory.reclaimers = [pages.free_surplus, cache.shrink, pages.free_idle, prefixes.drop_parked]
+        _log_plan(plan, cpu)
+        return Parts(
+            options=options,
+            plan=plan,
+            eos_ids=eos_ids,
+            memory=memory,
+            pipeline=pipeline,
+            background=background,
+            history=history,
+            cache=cache,
+            residency=Residency(plan, options, memory, cache, history, rss),
+            pages=pages,
+            prefixes=prefixes,
+            forward=Forward(model, cpu, cache, history.routed, options.prefetch),
+        )
+    except BaseException:
+        background.close()
+        raise
 
 
 def _expert_cache(

@@ -59,17 +59,18 @@ class Prefixes:
         else:
             self._finish_restoring(member, context)
 
-    def detach(self, member: Generation, *, park: bool) -> None:
+    def detach(self, member: Generation) -> None:
         context, chunk, share = member.context, member.chunk, member.request.reuse_prefix
         member.context, member.chunk, member.restoring = None, None, False
         if not context:
             return
         if share:
             self.save(context)
-        if chunk and park and share and chunk.layer:
+        # A chunk that is past its last layer may lack rows that another request wants.
+        if chunk and share and not chunk.spoilt and 0 < chunk.layer < len(self._sizes.model.network.layers):
             self._parked.append(Parked(member.tokens[: context.length + chunk.size], context, chunk))
             if len(self._parked) > MAX_PARKED:
-                self.drop_a_parked_chunk()
+                self.drop_parked()
             return
         self._release(member.tokens, context, chunk, share=share)
 
@@ -77,7 +78,7 @@ class Prefixes:
         if context.length >= MIN_TOKENS and self._background.has_snapshots:
             self._background.save_prefix(list(zip(context.digests[1:], context.pages, strict=False)))
 
-    def drop_a_parked_chunk(self) -> bool:
+    def drop_parked(self) -> bool:
         if not self._parked:
             return False
         parked = self._parked.pop(0)

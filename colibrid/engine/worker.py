@@ -25,6 +25,11 @@ log = structlog.get_logger()
 
 GROWTH_TOKENS = 2 * PAGE_TOKENS  # room that a newcomer must find, or it would be put back at once
 BATCH = None  # the lane of those that decode; each prompt is a lane of its own
+STUCK_S = 1.0  # a cancelled pass finishes its layer, so that it can be parked, unless one read takes this long
+
+
+class _GivenUp(Exception):
+    """Nobody wants the pass any more."""
 
 
 class Worker:
@@ -46,6 +51,7 @@ class Worker:
         self._batch_workspace = Workspace(parts.forward.cpu, self._sizes, MAX_KV_SLOTS)
         self._batch: list[Generation] = []  # their pages are being written, so they are kept to the step's end
         self._last_lane: Generation | None = BATCH
+        self._forward.while_waiting = self._give_up_if_unwanted
 
     def add(self, member: Generation) -> None:
         self.live[member.number] = member
@@ -91,7 +97,7 @@ class Worker:
     def _rebalance(self) -> None:
         evicted, admitted = self._scheduler.rebalance(self._parts.plan.room(self._parts.memory.budget))
         for member in evicted:
-            self._parts.prefixes.detach(member, park=True)
+            self._parts.prefixes.detach(member)
         for member in admitted:
             self._parts.prefixes.attach(member)
             if not member.admitted_at:
@@ -148,7 +154,7 @@ class Worker:
         self._batch = []
         for member in batch:
             if member.number not in self.live:
-                self._parts.prefixes.detach(member, park=False)
+                self._parts.prefixes.detach(member)
         return decoding
 
     def _goes_on(self, batch: list[Generation]) -> bool:
@@ -156,6 +162,12 @@ class Worker:
             return True
         self._take_messages()
         return any(member.number in self.live for member in batch)
+
+    def _give_up_if_unwanted(self, waited_s: float) -> None:
+        if waited_s > STUCK_S:
+            members = [self._last_lane] if self._last_lane else self._batch
+            if self.closing or all(member.job.cancel_wanted or member.job.stop_wanted for member in members):
+                raise _GivenUp
 
     def _prefill(self, member: Generation, *, predict: bool) -> None:
         """A page of a snapshot, a layer of a chunk, or a block of that chunk's logits."""
@@ -238,22 +250,25 @@ class Worker:
             yield
         except Exception as error:
             self._forward.settle()
+            for member in members:
+                member.alone = True
+                if member.chunk:
+                    member.chunk.spoilt = True
+            if isinstance(error, _GivenUp):
+                self.wake.set()
+                return
             unreadable = isinstance(error, StorageError)
             if not isinstance(error, StorageError | ValueError):  # the second is how a constraint gives up
                 log.exception("a request failed unexpectedly")
-            for member in members:
-                member.alone = True
-                if len(members) == 1 and member.number in self.live:
-                    self._end(member, Failed("IO_ERROR" if unreadable else "INTERNAL", str(error)))
+            if len(members) == 1 and members[0].number in self.live:
+                self._end(members[0], Failed("IO_ERROR" if unreadable else "INTERNAL", str(error)))
 
     def _end(self, member: Generation, ending: Done | Failed) -> None:
         self._scheduler.remove(member)
         if member.chunk:
             self._forward.settle()
         if member not in self._batch:
-            # A chunk that failed is spoilt, and one that has finished its layers may lack rows that a retry wants.
-            intact = member.chunk is not None and member.chunk.layer < self._forward.depth and not member.alone
-            self._parts.prefixes.detach(member, park=intact)
+            self._parts.prefixes.detach(member)
         self._parts.background.save_history()
         self.totals.finished += isinstance(ending, Done)
         self.totals.failed += isinstance(ending, Failed)

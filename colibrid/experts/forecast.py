@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 EDGE_WIDTH = 0.3
 
 
-def expected_reads(counts: NDArray[np.int64], top_k: int, cap: float) -> NDArray[np.float64]:
+def expected_reads(counts: NDArray[np.int64], cap: float) -> NDArray[np.float64]:
     """Each expert's selections, times the chance that it is not in memory. The most used ones are rarely read."""
     used = counts > 0
     slots = cap * len(counts)

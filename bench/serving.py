@@ -1,0 +1,92 @@
+"""What a shared daemon adds and costs, on real Granite unless it says otherwise."""
+
+import itertools
+import tempfile
+import threading
+import time
+from functools import partial
+
+import psutil
+
+from bench import granite
+from bench.harness import Timing, daemon, interleave, ratio, run_chosen, spread
+from colibrid.experts.machine import default_threads
+from colibrid.serve.client import Client, Data, Progress
+
+RUNS = 5
+
+
+def turns() -> None:
+    """time to the first token of a 4,000-token conversation's next turn, as a share of the first turn's"""
+    shares = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as state:
+            start = partial(daemon, granite.packed(), "--state-dir", state, "--kv-store", 8)
+            with start() as server:
+                server.wait_until_warm()
+                first, second = (server.time(granite.tokens(length), 8).prefill_s for length in (4000, 4030))
+            with start() as server:
+                shares.append((first, second / first, server.time(granite.tokens(4060), 8).prefill_s / first))
+    firsts, seconds, restarted = zip(*shares, strict=True)
+    print(f"  first turn {spread(firsts)} s; second {spread(100 * share for share in seconds)}%", end="; ")
+    print(f"straight after a restart {spread(100 * share for share in restarted)}%")
+
+
+def interruption() -> None:
+    """a 4,000-token prompt in one chunk: alone, cancelled halfway and retried, and beside a client that decodes"""
+
+    def prefill_s(*, cancel: bool) -> float:
+        with daemon(granite.packed()) as server:
+            server.wait_until_warm()
+            began = time.perf_counter()
+            if cancel:
+                id, cancelled = server.client.submit(granite.tokens(4000), max_tokens=1, progress=1), False
+                for reply in server.client.replies():
+                    if isinstance(reply, Progress) and reply.done >= reply.total / 2 and not cancelled:
+                        server.client.cancel(id)
+                        cancelled = True
+            server.time(granite.tokens(4000), 0)
+            return time.perf_counter() - began
+
+    results = interleave(3, {"once": partial(prefill_s, cancel=False), "twice": partial(prefill_s, cancel=True)})
+    print(f"  alone {spread(results['once'])} s; cancelled and retried {spread(results['twice'])} s in all")
+    with daemon(granite.packed()) as server, Client(server.socket) as other:
+        server.wait_until_warm()
+        id = other.submit(granite.tokens(8, 1), max_tokens=4000, ignore_eos=1)
+        long_prompt = threading.Thread(target=lambda: (server.time(granite.tokens(4000), 0), other.stop(id)))
+        long_prompt.start()
+        arrivals = [time.perf_counter() for reply in other.replies() if isinstance(reply, Data)]
+    gaps = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
+    print(f"  the other client got {len(arrivals)} tokens in {sum(gaps):.1f} s; its longest wait was {max(gaps):.2f} s")
+
+
+def start() -> None:
+    """seconds from starting the process to READY, on Wide"""
+
+    def ready_s() -> float:
+        with daemon(granite.packed("wide")) as server:
+            return server.ready_s
+
+    print(f"  {spread(ready_s() for _ in range(RUNS))}")
+
+
+def threads() -> None:
+    """four times as many threads as cores, and the CPU that an idle daemon uses"""
+
+    def run(count: int) -> Timing:
+        with daemon(granite.packed(), "--threads", count) as server:
+            server.wait_until_warm()
+            return server.time(granite.tokens(512), 64)
+
+    results = interleave(RUNS, {"fit": partial(run, default_threads()), "many": partial(run, 4 * default_threads())})
+    for phase in ("prefill", "decode"):
+        fit, many = ([getattr(timing, f"{phase}_tok_s") for timing in timings] for timings in results.values())
+        print(f"  {phase}: {spread(fit)} and {spread(many)} tok/s, {ratio(many, fit):.2f}x")
+    with daemon(granite.packed()) as server:
+        server.time(granite.tokens(8), 8)
+        server.wait_until_warm()
+        print(f"  idle: {psutil.Process(server.process.pid).cpu_percent(10):.1f}% of a core")
+
+
+if __name__ == "__main__":
+    run_chosen({each.__name__: each for each in (turns, interruption, start, threads)})

@@ -1,0 +1,163 @@
+"""The memory plan, and whether a running daemon keeps to it."""
+
+import json
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from daemon import COLIBRID, model_arguments, running_daemon
+from engines import answer, finish, load, random_prompt, request
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import EXPERTS, write_checkpoint
+from wire import eventually
+
+from colibrid.engine import residency
+from colibrid.engine.plan import minimum_budget, plan_memory
+from colibrid.engine.sizes import Sizes
+from colibrid.errors import BudgetError, SettingError
+from colibrid.experts.machine import Memory
+from colibrid.families.registry import describe
+from colibrid.options import GB, Options
+from colibrid.serve.client import Client
+
+SHAPES = Path(__file__).parents[2] / "bench" / "shapes"
+FLASH = Sizes.of_config(describe(SHAPES / "GLM-4.7-Flash" / "config.json"), 8, None)
+ROOMY = Memory(64 * GB, 60 * GB)
+
+
+def peak_rss(daemon):
+    lines = Path(f"/proc/{daemon.process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "bits", "experts_gb", "dense_gb", "kv_bytes"),
+    [
+        ("GLM-5.2", 4, 362.39, 18.60, 95_232),
+        ("GLM-4.7-Flash", 8, 27.78, 2.16, 54_144),
+        ("GLM-4.5-Air", 8, 99.66, 7.20, 188_416),
+    ],
+)
+def test_sizes_of_published_models(shape, bits, experts_gb, dense_gb, kv_bytes):
+    sizes = Sizes.of_config(describe(SHAPES / shape / "config.json"), bits, None)
+    assert 1 < sizes.all_experts / GB / experts_gb < 1.005  # the scales come on top
+    assert 1 < sizes.dense / GB / dense_gb < 1.02
+    assert sizes.kv(64) == 64 * kv_bytes
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    ram_gb=st.none() | st.floats(2, 60),
+    available_gb=st.floats(1, 60),
+    cap=st.none() | st.integers(1, 80),
+    ctx=st.none() | st.integers(2, 200_000),
+    chunk=st.none() | st.integers(1, 50_000),
+)
+def test_a_plan_fits_one_full_request_or_is_refused_with_the_numbers(ram_gb, available_gb, cap, ctx, chunk):
+    options = Options(ram_gb=ram_gb, cap=cap, ctx=ctx, chunk=chunk)
+    allowed = int(ram_gb * GB) if ram_gb else int(0.88 * int(available_gb * GB))
+    try:
+        plan = plan_memory(FLASH, options, Memory(64 * GB, int(available_gb * GB)))
+    except BudgetError as error:
+        assert allowed < minimum_budget(FLASH, options) and "for dense weights" in str(error)
+        return
+    assert FLASH.kv(plan.ctx) + FLASH.workspace(plan.chunk) <= plan.room(plan.budget)
+    assert plan.budget == allowed or (plan.elastic and plan.least_cap == FLASH.model.family.caps.floor)
+    assert plan.ctx == ctx if ctx else 4096 <= plan.ctx <= 32768
+    assert plan.cap == min(cap, 64) if cap else plan.cap >= 1
+
+
+def test_the_floor_outranks_a_busy_moment_but_not_ram():
+    tight = minimum_budget(FLASH, Options()) + 1000
+    assert plan_memory(FLASH, Options(), Memory(64 * GB, int(tight / 0.88))).least_cap == 2
+    assert plan_memory(FLASH, Options(ram_gb=tight / GB), ROOMY).cap < 2
+
+
+def test_slots_are_priced_at_each_layer_s_size():
+    mixed = replace(FLASH, experts=[size // (1 + layer % 2) for layer, size in enumerate(FLASH.experts)])
+    caps = [plan_memory(sizes, Options(ram_gb=10), ROOMY).cap for sizes in (FLASH, mixed)]
+    assert caps[1] / caps[0] == pytest.approx(4 / 3)
+
+
+def test_a_context_beyond_the_model_s_is_refused():
+    with pytest.raises(SettingError, match="202752"):
+        plan_memory(FLASH, Options(ctx=300_000), ROOMY)
+
+
+def test_the_minimum_that_plan_gives_is_the_one_that_the_daemon_keeps(granite_model, granite_checkpoint, tmp_path):
+    """From the config alone. The prompt fills the context, and the second one must push out the first."""
+    (tmp_path / "config.json").write_bytes((granite_checkpoint / "config.json").read_bytes())
+    plan = [*COLIBRID, "plan", "--json", "--ctx", "1024", *model_arguments(tmp_path, tmp_path)]
+    report = json.loads(subprocess.check_output(plan))
+    minimum = report["minimum_ram_bytes"]
+    assert report["disk_bytes"] == pytest.approx(
+        sum(path.stat().st_size for path in granite_model.glob("*.safetensors")), rel=0.002
+    )
+
+    run = [*COLIBRID, "run", "hi", "--ctx", "1024", *model_arguments(granite_model, tmp_path)]
+    refused = subprocess.run([*run, "--ram", str(minimum / GB - 0.001)], capture_output=True, text=True)
+    assert refused.returncode == 75 and f"needs {minimum / GB + 0.005:.2f} GB" in refused.stderr
+    for budget in (minimum + 10**6, GB):
+        with running_daemon(granite_model, tmp_path, "--ctx", 1024, "--ram", budget / GB) as daemon:
+            with Client(daemon.socket) as client:
+                for seed in (budget, budget + 1):
+                    client.complete(random_prompt(1016, seed), max_tokens=8, ignore_eos=1)
+            assert peak_rss(daemon) <= budget
+            assert peak_rss(daemon) >= 0.85 * budget or budget < GB
+
+
+def test_memory_grows_linearly_with_the_prompt(tmp_path):
+    """At 32,768 tokens, a tokens-by-tokens matrix of even single bytes would take a gigabyte."""
+    model = write_checkpoint(tmp_path / "source", "glm_moe_dsa", max_position_embeddings=32768)
+    with running_daemon(model, tmp_path, "--chunk", 32768, "--kv-store", 0) as daemon, Client(daemon.socket) as client:
+        before = peak_rss(daemon)
+        assert client.complete(random_prompt(32767), max_tokens=1, ignore_eos=1).done.prof.forwards == 1
+        assert peak_rss(daemon) - before < 32768 * 4000
+
+
+def test_the_cache_follows_the_machine_s_free_memory_and_the_answer_stays(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(residency, "BUSY_CHECK_S", 0)
+    monkeypatch.setattr(residency, "IDLE_CHECK_S", 0.01)
+    with load(tiny_model(), tmp_path) as engine:
+        expected, _ = answer(engine, [1, 2, 3], 600)
+        eventually(lambda: engine.status().resident == 3 * EXPERTS)
+        job = engine.submit(request([1, 2, 3], 600, reuse_prefix=False))
+        eventually(lambda: job.paused)
+        with monkeypatch.context() as squeeze:
+            squeeze.setattr(residency, "default_budget", lambda *_: 0)
+            eventually(lambda: engine.status().resident == 3 * engine.parts.plan.least_cap < 3 * EXPERTS)
+            assert finish(job)[0] == expected
+        eventually(lambda: engine.status().resident == 3 * EXPERTS)
+
+
+def test_a_history_makes_the_first_answer_after_a_restart_warm(tiny_model, tmp_path):
+    hits, used = [], 0
+    for pin in (True, True, False):
+        with load(tiny_model(), tmp_path, cap=8, pin=pin) as engine:
+            if pin:
+                eventually(lambda used=used: engine.status().resident == used)
+            hits.append(answer(engine, [1], 2)[1].profile.hit_percent)
+            used = (engine.expert_map().usage > 0).sum()
+    assert hits[0] == hits[2] < 50 and hits[1] == 100
+
+
+def test_bench_reports_each_phase_beside_its_limit(tiny_model, tmp_path):
+    command = [
+        *COLIBRID,
+        "bench",
+        *model_arguments(tiny_model(), tmp_path),
+        "--cap",
+        "4",
+        "--runs",
+        "2",
+        "--decode",
+        "8",
+    ]
+    report = json.loads(subprocess.check_output([*command, "--json"]))
+    for phase in (report["prefill"], report["decode"]):
+        assert 0 < phase["slowest_tok_s"] <= phase["tok_s"] <= phase["fastest_tok_s"]
+        assert 0 < phase["hit_percent"] < 100 and phase["read_bytes_per_s"] > 0 and phase["limit_tok_s"] > 0
+    assert subprocess.check_output(command, text=True).splitlines()[-1].split()[:2] == ["decode", "8"]
+    assert not (tmp_path / "history").exists()

@@ -1,0 +1,88 @@
+"""Where reads go, on simulated drives and a simulated clock."""
+
+from pathlib import Path
+
+import pytest
+
+from colibrid.experts.dispatch import Dispatcher
+from colibrid.experts.drive_queue import GUESS_LANES, LANES, DriveQueue
+from colibrid.experts.fetch import DEMAND, Fetch
+from colibrid.store.catalog import Extent, Record
+from colibrid.store.drives import Drive
+
+MB = 1 << 20
+
+
+def fetch(size=8 * MB, priority=DEMAND):
+    return Fetch(Record((Extent("shard", 0, size, MB // 2),), ()), memoryview(b""), None, priority, verify=False)
+
+
+class Drives:
+    """Each serves its reads one after another, at its speed in MB per second."""
+
+    def __init__(self, *speeds):
+        self.speeds, self.now = list(speeds), 100.0
+        drives = [Drive(f"d{n}", Path(), frozenset(["shard"]), direct=True, weight=None) for n in range(len(speeds))]
+        self.queues = [DriveQueue(drive) for drive in drives]
+        self.dispatcher = Dispatcher(self.queues)
+
+    def read(self, count):
+        """Reads that many experts at once, and returns the time taken."""
+        for _ in range(count):
+            self.dispatcher.submit(fetch(), self.now)
+        ends = []
+        for queue, speed in zip(self.queues, self.speeds, strict=True):
+            now = self.now
+            while piece := queue.start(now):
+                now += piece.length / MB / speed
+                self.dispatcher.succeeded(queue, piece, now)
+            ends.append(now)
+        began, self.now = self.now, max(ends)
+        return self.now - began
+
+    def shares_over(self, seconds):
+        before, end = [queue.bytes_read for queue in self.queues], self.now + seconds
+        while self.now < end:
+            self.read(4)
+        read = [queue.bytes_read - earlier for queue, earlier in zip(self.queues, before, strict=True)]
+        return [each / sum(read) for each in read]
+
+
+def test_one_large_read_is_striped_in_proportion_to_speed():
+    drives = Drives(300, 100)
+    drives.shares_over(1)
+    drives.dispatcher.submit(fetch(), drives.now)
+    assert [queue.backlog(DEMAND) for queue in drives.queues] == [6 * MB, 2 * MB]
+
+
+def test_a_second_drive_halves_the_time_and_a_slow_third_costs_nothing():
+    times = []
+    for drives in (Drives(100), Drives(100, 100), Drives(100, 100, 20)):
+        drives.shares_over(2)
+        times.append(sum(drives.read(count) for count in (1, 2, 3, 4, 5)))
+    assert times[0] / times[1] == pytest.approx(2, rel=0.02) and times[2] <= times[1]
+
+
+def test_a_drive_loses_its_share_when_it_slows_and_regains_it():
+    drives = Drives(100, 100)
+    assert drives.shares_over(2)[1] == pytest.approx(0.5, abs=0.05)
+    drives.speeds[1] = 0.5
+    drives.shares_over(40)
+    assert drives.shares_over(2)[1] < 0.02
+    drives.speeds[1] = 100
+    drives.shares_over(5)
+    assert drives.shares_over(2)[1] == pytest.approx(0.5, abs=0.05)
+
+
+def test_demand_goes_before_guesses_and_guesses_leave_lanes_free():
+    drives = Drives(100)
+    (queue,), wanted = drives.queues, [fetch(MB, priority) for priority in (5, 2, 3, 9)]
+    for each in wanted:
+        drives.dispatcher.submit(each, 0)
+    assert [piece.fetch.priority for piece in iter(lambda: queue.start(0), None)] == [2, 3][:GUESS_LANES]
+    drives.dispatcher.hurry(wanted[3], DEMAND, 0)
+    for _ in range(LANES):
+        drives.dispatcher.submit(fetch(MB), 0)
+    assert queue.start(0).fetch is wanted[3]
+    assert {piece.fetch.priority for piece in iter(lambda: queue.start(0), None)} == {DEMAND}
+    assert len(queue.active) == LANES
