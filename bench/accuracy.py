@@ -2,7 +2,8 @@
 
     python -m bench.accuracy PYTHON [TOKENS.npy]
 
-PYTHON is an interpreter with torch and transformers. TOKENS.npy holds a text a row, in place of the built-in four.
+PYTHON is an interpreter with torch and transformers. TOKENS.npy holds four texts of equal length, to use in place
+of the built-in ones.
 """
 
 import subprocess
@@ -71,4 +72,4 @@ if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     built_in = [granite.tokens(TOKENS, variant) for variant in range(TEXTS)]
-    compare(sys.argv[1], np.load(sys.argv[2])[:, :TOKENS].tolist() if sys.argv[2:] else built_in)
+    compare(sys.argv[1], np.load(sys.argv[2]).reshape(TEXTS, -1)[:, :TOKENS].tolist() if sys.argv[2:] else built_in)

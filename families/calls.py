@@ -102,7 +102,7 @@ class TaggedPairs:
     closer = "</tool_call>"
     tags: tuple[str, ...] = (*TaggedJson.tags, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 
-    _PAIR = re.compile(r"(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(<arg_key>|\Z)", re.DOTALL)
+    _PAIR = re.compile(r"(?>(.*?)</arg_key>\s*<arg_value>)(.*?)</arg_value>\s*(<arg_key>|\Z)", re.DOTALL)
 
     def parse(self, body: str) -> list[ToolCall]:
         name, more, pairs = body.partition("<arg_key>")

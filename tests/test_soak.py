@@ -69,10 +69,9 @@ def test_every_request_ends_once_and_nothing_leaks(tiny_model, tmp_path):
                 for ends in clients.map(lambda seed: visit(daemon.socket, seed, solo), range(first, first + visits)):
                     outcomes.update(ends)
                 eventually(lambda: not watcher.status()["requests"] and process.num_fds() <= open_files)
-                # Answers cut at new places still enter the prefix cache, which has its own limit in the budget.
-                rss.append(process.memory_info().rss - watcher.status()["memory"]["kv"])
+                rss.append(process.memory_info().rss)
 
-    print(f"{dict(outcomes)}; RSS less KV, by round {[round(size / 1e6, 1) for size in rss]} MB; {open_files} files")
+    print(f"{dict(outcomes)}; RSS after each round {[round(size / 1e6, 1) for size in rss]} MB; {open_files} files")
     assert (
         outcomes.total() == REQUESTS and min(outcomes[end] for end in ("whole", "stopped", "cancelled", "closed")) > 50
     )

@@ -99,3 +99,10 @@ def test_a_failed_launch_is_one_load_fail_line(launch, variables, status, line):
         output, log = process.communicate(timeout=TIMEOUT_S)
     assert output.startswith(line.encode()) and output.count(b"\n") == 1
     assert process.returncode == status and log.count(b"\n") == 1
+
+
+def test_a_log_on_a_full_disk_stops_nothing(tiny_model, tmp_path):
+    serve = [*COLIBRID, "serve", "--stdio", *model_arguments(tiny_model(), tmp_path)]
+    with Path("/dev/full").open("wb") as full:
+        result = subprocess.run(serve, input=submit("hi"), stdout=subprocess.PIPE, stderr=full, timeout=TIMEOUT_S)
+    assert result.returncode == 0 and b"\nDONE 1 STAT " in result.stdout

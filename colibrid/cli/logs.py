@@ -2,8 +2,8 @@
 
 import logging
 import os
-import sys
 import time
+from contextlib import suppress
 from functools import partial
 
 import structlog
@@ -18,6 +18,16 @@ BARE_PREFIXES = ("[MIRROR]", "MIRROR:")  # scripts written for colibri match the
 _render_fields = structlog.processors.LogfmtRenderer(bool_as_flag=False)
 
 
+class _Stderr:
+    """A log that cannot be written must not stop the work."""
+
+    def write(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(2, f"{line}\n".encode(errors="backslashreplace"))
+
+    debug = info = warning = error = critical = exception = write
+
+
 def configure_logging(default_level: str = "info") -> None:
     level = os.environ.get("COLIBRID_LOG") or default_level
     if level not in LEVELS:
@@ -29,7 +39,7 @@ def configure_logging(default_level: str = "info") -> None:
             partial(_render, journal=_stderr_is_journal()),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(LEVELS[level]),
-        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
 
 

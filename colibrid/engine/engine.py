@@ -112,7 +112,7 @@ class Engine:
         drives = tuple(
             DriveStatus(
                 name=each.drive.name,
-                path=str(each.drive.folder),
+                path=str(each.drive.folder.absolute()),
                 shards=len(each.drive.shards),
                 bytes_read=each.bytes_read,
                 reads=each.reads,

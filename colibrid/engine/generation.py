@@ -1,5 +1,6 @@
 """One request inside the engine: its tokens so far, and how logits become its events."""
 
+import math
 import operator
 import secrets
 from collections import Counter
@@ -128,6 +129,8 @@ class Generation:
             self._seed,
             len(self.tokens),
         )
+        if not math.isfinite(logits[token]):
+            raise ValueError("the logits are not numbers, so the model's weights are damaged")
         if token in eos_ids and not request.ignore_eos:
             return "eos"
         if request.constraint:

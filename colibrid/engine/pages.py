@@ -71,8 +71,7 @@ class PagePool:
     def reuse_part_of_a_page(self, context: Context, tokens: Sequence[int], limit: int) -> None:
         """The page is copied, since the sequence will go on to write in it."""
         own = tuple(tokens[context.length : min(limit, context.length + PAGE_TOKENS)])
-        rivals = [(its, page) for its, page in self._shared.get(context.digests[-1], {}).items() if its[:1] == own[:1]]
-        if rivals:
+        if rivals := self._rivals(context.digests[-1], own):
             matches = [(_common_length(own, its), page) for its, page in rivals]
             count, source = max(matches, key=lambda match: match[0])
             self._hold(source)
@@ -121,9 +120,19 @@ class PagePool:
         context.table.append(page.slot.memory)
 
     def _share(self, page: Page, prefix: bytes, tokens: Tokens) -> None:
-        """If another sequence computed the same page meanwhile, that one stays."""
-        if self._shared.setdefault(prefix, {}).setdefault(tokens, page) is page:
-            page.place = (prefix, tokens)
+        """Of two pages, one of which begins with all the other's tokens, only the longer is worth keeping."""
+        rivals = self._rivals(prefix, tokens)
+        if any(its[: len(tokens)] == tokens for its, _ in rivals):
+            return
+        self._shared.setdefault(prefix, {})[tokens] = page
+        page.place = (prefix, tokens)
+        for its, rival in rivals:
+            if tokens[: len(its)] == its and not rival.users:
+                del self._idle[rival]
+                self._free(rival)
+
+    def _rivals(self, prefix: bytes, tokens: Tokens) -> list[tuple[Tokens, Page]]:
+        return [(its, page) for its, page in self._shared.get(prefix, {}).items() if its[:1] == tokens[:1]]
 
     def _hold(self, page: Page) -> None:
         page.users += 1

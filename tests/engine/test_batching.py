@@ -72,6 +72,20 @@ def test_a_prefix_is_matched_by_token_even_inside_a_page_and_through_an_answer(t
             assert (tokens, done.cached_tokens) == (alone(engine, prompt), cached)
 
 
+def test_an_answer_cut_at_many_places_keeps_one_page(tiny_model, tmp_path):
+    with load(tiny_model(), tmp_path) as engine:
+        for length in (5, 20, 10, 30, 25):
+            answer(engine, [1, 2, 3], length)
+        assert engine.status().memory.kv == engine.parts.plan.sizes.page
+
+
+def test_logits_that_are_not_numbers_fail_the_request_by_name(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(Forward, "logits", lambda *_: np.full((1, 320), np.nan, np.float32))
+    with load(tiny_model(), tmp_path) as engine:
+        (ending,) = engine.submit(request([1, 2]))
+    assert ending.code == "INTERNAL" and "not numbers" in ending.detail
+
+
 def test_others_decode_between_the_layers_of_one_long_chunk(tiny_model, tmp_path, layers):
     with load(tiny_model(), tmp_path, cap=2) as engine:
         talker, long = layers.submit_together(engine, [request([1], 250), request(random_prompt(3000), 1)])

@@ -171,3 +171,8 @@ def test_text_is_released_as_soon_as_it_cannot_be_a_tag():
     parser = ReplyParser(QWEN, Stage.ANSWER, TOOLS)
     assert [parser.feed(chunk) for chunk in ("a <to", "ol", "s")] == [[Text("a")], [], [Text(" <tools")]]
     assert ReplyParser(PLAIN, Stage.ANSWER).feed(" <think> ") == [Text(" <think> ")]
+
+
+def test_a_call_full_of_stray_tags_is_text_and_does_not_backtrack_for_ever():
+    reply = "<tool_call>f<arg_key>" + "</arg_key><arg_value>" * 5000 + "</tool_call>"
+    assert ReplyParser(GLM, Stage.ANSWER, TOOLS).feed(reply, final=True) == [Text(reply)]
