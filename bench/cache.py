@@ -69,7 +69,7 @@ def replay(routes: Routes, cap: int, policy_type: type = AdaptivePolicy, history
     for token, layer in np.ndindex(tokens, layers):
         needed = sorted(routes[token, layer].tolist())
         missed[token, layer, needed] = ~policy.resident[layer, needed]
-        policy.observe(layer, np.bincount(needed, minlength=EXPERTS), 1)
+        policy.observe(layer, np.bincount(needed, minlength=EXPERTS).astype(np.int32), 1)
         cache.request(layer, needed)
         for _ in cache.waves(layer, needed, any_order=True):
             pass

@@ -67,6 +67,7 @@ cdef extern from "colibrid.h" nogil:
     CMatrix matrix_slice(CMatrix matrix, int first_row, int rows)
     void convert_rows(Pool *pool, const Conversion *conversions, int count)
     void run_products(Pool *pool, const CProduct *products, int count)
+    void read_past(Pool *pool, const CProduct *product)
     void run_products_in_order(Pool *pool, const CProduct *products, int count)
 
     ctypedef struct Rotation:

@@ -87,3 +87,4 @@ cdef class Products:
         with nogil:
             c.convert_rows(cpu.pool, conversions, converted)
             c.run_products(cpu.pool, products, total)
+            c.read_past(cpu.pool, &products[total - 1])

@@ -54,3 +54,20 @@ def route_sigmoid(
     picks.append(
         cpu, logits, c.Routing(bias.vector(picks.experts), picks.top_k, groups, top_groups, renormalise, scale)
     )
+
+
+@cython.final
+cdef class Tally:
+    """A [layers, experts] table that routing counts are added to. NumPy would cost a decode step 2% for this."""
+
+    cdef double[:, ::1] table
+
+    def __cinit__(self, double[:, ::1] table not None):
+        self.table = table
+
+    def add(self, int layer, const int32_t[::1] counts not None, double keep=1, double gain=1):
+        """row = row * keep + counts * gain"""
+        cdef int expert
+        require(0 <= layer < self.table.shape[0] and counts.shape[0] == self.table.shape[1], "the counts do not fit")
+        for expert in range(counts.shape[0]):
+            self.table[layer, expert] = self.table[layer, expert] * keep + counts[expert] * gain

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from colibrid.store.copies import supports_direct
 RAM_PROBE_BYTES = 512 << 20  # far more than any CPU's caches
 DISK_PROBE_BYTES = 256 << 20
 DISK_PROBE_S = 0.5
-TRIES = 5
+TRIES = 9
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ class Ceiling:
 
 
 def measure_speeds(threads: int, disk_bytes: float) -> Speeds:
-    """The best of a few tries, since noise only ever slows one down."""
+    """The median of a few tries: on a shared host the best one is a speed that does not last."""
     cpu, memory = Cpu(threads), allocate(RAM_PROBE_BYTES)
     np.frombuffer(memory, np.uint8).fill(1)
-    ops = max(cpu.int8_peak() for _ in range(TRIES))
-    return Speeds(ops, max(cpu.read_bandwidth(memory) for _ in range(TRIES)), disk_bytes)
+    ops = statistics.median(cpu.int8_peak() for _ in range(TRIES))
+    return Speeds(ops, statistics.median(cpu.read_bandwidth(memory) for _ in range(TRIES)), disk_bytes)
 
 
 def measure_disk(files: Sequence[Path]) -> float:

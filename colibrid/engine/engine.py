@@ -156,7 +156,7 @@ class Engine:
     def expert_map(self) -> ExpertMap:
         policy, history = self.parts.cache.policy, self.parts.history
         tiers = np.where(policy.resident, np.where(policy.pinned, PINNED, CACHED), ON_DISK).astype(np.uint8)
-        return ExpertMap(tiers, np.floor(history.usage() + 0.5).astype(np.int64), history.routed.copy())
+        return ExpertMap(tiers, np.floor(history.usage() + 0.5).astype(np.int64), history.routed.astype(np.int64))
 
     def silent_for(self) -> float:
         """Seconds since the compute thread last made progress: 0 while it has no work, infinite if it has died."""

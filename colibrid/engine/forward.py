@@ -12,7 +12,7 @@ from colibrid.engine.sizes import Sizes
 from colibrid.engine.weights import float_rows
 from colibrid.experts.cache import ExpertCache
 from colibrid.experts.pilot import LAYERS_AHEAD, Pilot
-from colibrid.extensions.kernels import Buffer, Cpu, Mixer, PageTable, Picks, Span
+from colibrid.extensions.kernels import Buffer, Cpu, Mixer, PageTable, Picks, Span, Tally
 from colibrid.families.blueprint import SPAN_TOKENS, Blueprint
 from colibrid.families.family import Layer
 
@@ -47,7 +47,7 @@ class Forward:
     """For the compute thread only."""
 
     def __init__(
-        self, model: Blueprint, cpu: Cpu, cache: ExpertCache, routed: NDArray[np.int64], prefetch: bool
+        self, model: Blueprint, cpu: Cpu, cache: ExpertCache, routed: NDArray[np.float64], prefetch: bool
     ) -> None:
         self.cpu = cpu
         self.depth = len(model.network.layers)
@@ -55,7 +55,7 @@ class Forward:
         self.while_waiting: Callable[[float], None] = lambda seconds: None  # may raise, to give the pass up
         self._model = model
         self._cache = cache
-        self._routed = list(routed)
+        self._routed = Tally(routed)
         self._pilot = Pilot(model.banks[0].top_k) if prefetch else None
         self._bank_of = {bank.layer: number for number, bank in enumerate(model.banks)}
         self._moe_layers = [model.network.layers[bank.layer] for bank in model.banks]
@@ -137,10 +137,11 @@ class Forward:
             layer.router(cpu, mixer.picks)
             mixer.take(self._model.normed)
         needed = mixer.group()
-        self._routed[bank] += mixer.counts
+        self._routed.add(bank, mixer.counts)
         cache.policy.observe(bank, mixer.counts, work.size - first)
+        missing = cache.request(bank, needed)
         work.profile.lookups += len(needed)
-        work.profile.hits += len(needed) - cache.request(bank, needed)
+        work.profile.hits += len(needed) - missing
 
         if layer.mlp:  # shared experts run while the routed ones load
             self._run_mlp(layer, parts, normed=len(parts) == 1)
@@ -152,7 +153,14 @@ class Forward:
         residual = self._model.residual
         if len(parts) > 1:
             (residual := self._mixed).bind(work.workspace.carried[0][first : work.size])
-        waited = cache.wait_s
+        if missing:
+            self._run_waves(mixer, bank, needed, residual)
+        else:
+            mixer.run([*map(cache.resident[bank].__getitem__, needed)], residual)
+        mixer.finish(residual)
+
+    def _run_waves(self, mixer: Mixer, bank: int, needed: list[int], residual: Buffer) -> None:
+        cache, waited = self._cache, self._cache.wait_s
         for wave in cache.waves(bank, needed, any_order=mixer.any_order):
             if wave:
                 mixer.run(wave, residual)
@@ -160,7 +168,6 @@ class Forward:
             else:
                 self.while_waiting(cache.wait_s - waited)
             self.heartbeat = perf_counter()
-        mixer.finish(residual)
 
     def _run_mlp(self, layer: Layer, parts: list[Rows], *, normed: bool) -> None:
         for rows in parts:

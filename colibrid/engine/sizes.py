@@ -77,7 +77,7 @@ class Sizes:
         """The family's buffers, and the quantised copy that a product makes of its inputs."""
         shapes = [(rows, row_stride(buffer.width)) for buffer, rows in self.model.scratch_buffers.values()]
         widest = max(width for rows, width in shapes if rows == SPAN_TOKENS)
-        return sum(4 * rows * width for rows, width in shapes) + 2 * SPAN_TOKENS * widest
+        return sum(4 * rows * width for rows, width in shapes) + 3 * SPAN_TOKENS * widest
 
     def workspace(self, tokens: int) -> int:
         """What a forward pass of this many tokens holds."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +23,14 @@ WINDOW_BYTES = 64 << 20
 def load_dense(
     model: Blueprint, catalog: Catalog, pipeline: ReadPipeline, *, verify: bool, progress: Callable[[float], None]
 ) -> None:
-    """The largest go first, so the raw copy of one that is converted fits in memory that is not yet used."""
-    total = sum(slot_bytes(record.nbytes) for record in catalog.dense.values())
-    free, loaded = memoryview(allocate(total)), 0
-    unread = deque(sorted(catalog.dense, key=lambda name: -catalog.dense[name].nbytes))
+    """They lie in the order of their use, which the kernels count on to read ahead.
+
+    The largest are read first, so the raw copy of one that is converted fits in memory that is not yet used.
+    """
+    sizes = {spec.name: slot_bytes(catalog.dense[spec.name].nbytes) for spec in model.tensors}
+    ends, total = dict(zip(sizes, accumulate(sizes.values()), strict=True)), sum(sizes.values())
+    whole, loaded = memoryview(allocate(total)), 0
+    unread = deque(sorted(sizes, key=lambda name: -sizes[name]))
     reading: deque[tuple[str, Fetch]] = deque()
 
     def start(name: str, memory: memoryview) -> Fetch:
@@ -36,9 +41,8 @@ def load_dense(
 
     while unread or reading:
         while unread and sum(len(fetch.memory) for _, fetch in reading) < WINDOW_BYTES:
-            size = slot_bytes(catalog.dense[name := unread.popleft()].nbytes)
-            reading.append((name, start(name, free[:size])))
-            free = free[size:]
+            name = unread.popleft()
+            reading.append((name, start(name, whole[ends[name] - sizes[name] : ends[name]])))
         name, fetch = reading.popleft()
         for stalls in range(MAX_STALLS + 1):
             while fetch.state is State.PENDING:

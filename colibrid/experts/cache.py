@@ -43,6 +43,7 @@ class ExpertCache:
         self._pipeline = pipeline
         self._memory = memory
         self._most = most
+        self._total = sum(map(len, records))
         self._slots: dict[Key, Slot] = {}
         self._typical_size = max(1, sum(slot_bytes(row[0].nbytes) for row in records) // len(records))
         self._unstarted: deque[Key] = deque()
@@ -59,7 +60,7 @@ class ExpertCache:
 
     @property
     def is_complete(self) -> bool:
-        return len(self._slots) == self.policy.resident.size
+        return len(self._slots) == self._total
 
     @property
     def read_s(self) -> float:
@@ -69,9 +70,9 @@ class ExpertCache:
     def request(self, layer: int, needed: list[int]) -> int:
         """Start reading what is missing, and return how many experts that is."""
         resident, loads = self.resident[layer], self.staging.loads
-        missing = [(layer, expert) for expert in needed if expert not in resident]
-        if not (missing or loads or self._guesses):
+        if not (loads or self._guesses) and all(map(resident.__contains__, needed)):
             return 0
+        missing = [(layer, expert) for expert in needed if expert not in resident]
         self._guesses.clear()
         wanted = set(missing)
         for key, load in list(loads.items()):

@@ -106,7 +106,7 @@ def read_counts(path: Path, model: Blueprint) -> NDArray[np.int64]:
 class History:
     def __init__(self, catalog: Catalog, model: Blueprint, options: Options) -> None:
         self.path = history_path(catalog, options)
-        self.routed = np.zeros((len(model.banks), model.banks[0].count), np.int64)  # the engine adds to this
+        self.routed = np.zeros((len(model.banks), model.banks[0].count))  # the engine adds to this
         self._model = model
         self._layers = [bank.layer for bank in model.banks]
         self._table = np.zeros((model.config.num_hidden_layers + 1, model.banks[0].count))
@@ -125,7 +125,7 @@ class History:
     def usage(self) -> NDArray[np.float64]:
         return self._fold()[1]
 
-    def _fold(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    def _fold(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         (before, usage), routed = self._folded, self.routed.copy()
         fresh = routed - before
         tokens = fresh.sum() / len(self._layers) / self._model.banks[0].top_k

@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from colibrid.extensions.kernels import Tally
+
 Key = tuple[int, int]  # MoE layer, expert
 
 HALF_LIFE_TOKENS = 32
@@ -19,15 +21,14 @@ class AdaptivePolicy:
         self.resident = np.zeros((layers, experts), bool)
         self.pinned = np.zeros((layers, experts), bool)
         self._heat = np.zeros((layers, experts))
+        self._warmth = Tally(self._heat)
         self._shield = np.full((layers, experts), np.inf)  # 0 for those that may be evicted
         self._since_review = 0
 
     def observe(self, layer: int, counts: NDArray[np.int32], tokens: int) -> None:
         """A chunk counts as if its picks were spread evenly over its tokens."""
-        heat = self._heat[layer]
         keep = _FADE**tokens
-        heat *= keep
-        heat += counts if tokens == 1 else counts * ((1 - keep) / (1 - _FADE) / tokens)
+        self._warmth.add(layer, counts, keep, (1 - keep) / (1 - _FADE) / tokens)
         if layer == 0:
             self._since_review += tokens
             if self._since_review >= PIN_REVIEW_TOKENS:

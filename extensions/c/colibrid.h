@@ -20,6 +20,8 @@ void pool_destroy(Pool *pool);
 int pool_threads(const Pool *pool);
 /* Runs `task` over [0, count) in ranges of `grain` or more, the caller's thread included. */
 void pool_run(Pool *pool, Task task, const void *job, int count, int grain);
+/* Until the next call, threads with no task prefetch from here. The address need not be valid. */
+void pool_read_ahead(Pool *pool, const void *memory);
 
 /* dispatch.c */
 
@@ -86,6 +88,8 @@ Matrix matrix_slice(Matrix matrix, int first_row, int rows);
 /* All sources have the same number of rows. */
 void convert_rows(Pool *pool, const Conversion *conversions, int count);
 void run_products(Pool *pool, const Product *products, int count);
+/* Dense weights lie in the order of their use, so idle threads may fetch what follows this product's. */
+void read_past(Pool *pool, const Product *product);
 /* For products of equal height that add into the same rows: each output receives them in order. */
 void run_products_in_order(Pool *pool, const Product *products, int count);
 

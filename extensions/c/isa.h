@@ -39,12 +39,19 @@ typedef struct {
     int key_counts[QUERY_BLOCK]; /* ascending */
 } QueryBlock;
 
+/* TILE_ROWS rows of a product. A kernel is told which comes next, so that it can prefetch those weights. */
+typedef struct {
+    const Product *product;
+    int index;
+} Tile;
+
 typedef struct {
     const char *name;
-    void (*multiply)(const Product *product, int tile);
+    void (*multiply)(Tile tile, Tile next);
     void (*code_rotated)(const float *row, int cols, uint8_t *out);
     void (*code_blocks)(const float *row, int cols, uint8_t *out);
     void (*hadamard)(const float *row, int cols, float *out);
+    float (*quantise_weights)(const float *rotated, int cols, uint8_t *out);
     float (*quantise_nibbles)(const float *rotated, int cols, uint8_t *out);
     void (*interleave)(const uint8_t *rows, ptrdiff_t row_bytes, int count, int cols, int four_bit, uint8_t *out);
     void (*normalise)(const float *row, int count, const float *weight, const float *bias, float eps, float *out);
@@ -82,7 +89,8 @@ INLINE ptrdiff_t tile_bytes(const Matrix *m) {
     return tile_scale_bytes(m) + (ptrdiff_t)TILE_ROWS * padded(m->cols) / (is_four_bit(m->format) ? 2 : 1);
 }
 
-/* A coded row is padded(cols) signed bytes and then its Blocks: one if ROTATED, one per 32 columns if BLOCKS.
+/* A coded row is padded(cols) values from -127 to 127, and then its Blocks: one if ROTATED, one per 32 columns if
+ * BLOCKS. A value takes one byte or two, as the instruction set prefers.
  * An offset cancels the 128 in the weights, on instruction sets that multiply them unsigned. */
 typedef struct {
     float scale;

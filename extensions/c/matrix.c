@@ -14,18 +14,13 @@ static void scatter_row(const uint8_t *values, int width, int row, int four_bit,
 void matrix_encode(const Matrix *shape, const float *values, uint8_t *out) {
     const int width = padded(shape->cols), four_bit = shape->format == Q4;
     float rotated[width];
-    _Alignas(64) uint8_t coded[width + sizeof(Block)];
+    _Alignas(64) uint8_t coded[width];
     for (int row = 0; row < shape->rows; row++, values += shape->cols) {
         uint8_t *tile = out + row / TILE_ROWS * tile_bytes(shape);
         if (row % TILE_ROWS == 0) memset(tile, 0, tile_bytes(shape));
         float *scale = (float *)tile + row % TILE_ROWS;
-        if (four_bit) {
-            isa->hadamard(values, shape->cols, rotated);
-            *scale = isa->quantise_nibbles(rotated, width, coded);
-        } else {
-            isa->code_rotated(values, shape->cols, coded);
-            memcpy(scale, coded + width + offsetof(Block, scale), sizeof *scale);
-        }
+        isa->hadamard(values, shape->cols, rotated);
+        *scale = (four_bit ? isa->quantise_nibbles : isa->quantise_weights)(rotated, width, coded);
         scatter_row(coded, width, row % TILE_ROWS, four_bit, tile + tile_scale_bytes(shape));
     }
 }

@@ -19,6 +19,7 @@
 
 /* Long enough to span the Python between two kernels, and short beside a disk read. */
 enum { SPIN_NANOSECONDS = 150000, PAUSES_PER_YIELD = 64 };
+enum { READ_AHEAD_STEP = 4096, READ_AHEAD_BYTES = 4 << 20 };
 
 /* A kernel may keep a row of MAX_COLS floats on the stack. The default size follows `ulimit -s`, and the C library. */
 enum { STACK_BYTES = 2 << 20 }; /* thread-local storage comes out of it too */
@@ -36,6 +37,7 @@ struct Pool {
     _Atomic int grain;
     _Alignas(64) _Atomic int unfinished;
     _Atomic int caller_asleep;
+    _Alignas(64) _Atomic uintptr_t ahead, ahead_end;
     _Alignas(64) _Atomic int epoch, sleepers, closing;
     int threads, started;
     Worker workers[];
@@ -53,6 +55,25 @@ static int64_t nanoseconds(void) {
 static int has_work(Pool *pool) {
     uint64_t state = atomic_load(&pool->unclaimed);
     return (uint32_t)state < state >> 32;
+}
+
+/* Decoding is bound by RAM, which would stand idle while one thread runs Python or a small kernel. */
+static void read_ahead(Pool *pool) {
+    const uintptr_t end = atomic_load_explicit(&pool->ahead_end, memory_order_relaxed);
+    while (!has_work(pool) && atomic_load_explicit(&pool->ahead, memory_order_relaxed) < end) {
+        uintptr_t start = atomic_fetch_add_explicit(&pool->ahead, READ_AHEAD_STEP, memory_order_relaxed);
+        for (int i = 0; i < READ_AHEAD_STEP; i += 64) __builtin_prefetch((const void *)(start + i), 0, 2);
+    }
+}
+
+static int wait_for_work(Pool *pool) {
+    read_ahead(pool);
+    return has_work(pool);
+}
+
+void pool_read_ahead(Pool *pool, const void *memory) {
+    atomic_store_explicit(&pool->ahead, (uintptr_t)memory, memory_order_relaxed);
+    atomic_store_explicit(&pool->ahead_end, (uintptr_t)memory + READ_AHEAD_BYTES, memory_order_relaxed);
 }
 
 static int is_finished(Pool *pool) { return !atomic_load(&pool->unfinished); }
@@ -93,7 +114,7 @@ static void *run_worker(void *argument) {
     Pool *pool = worker->pool;
     pthread_setname_np(pthread_self(), "kernels");
     while (!atomic_load(&pool->closing)) {
-        if (spin_until(has_work, pool)) {
+        if (spin_until(wait_for_work, pool)) {
             work(pool, worker->index);
             continue;
         }

@@ -8,7 +8,7 @@ int coding_of(int format) { return format <= BF16 ? PLAIN : format <= Q4 ? ROTAT
 
 ptrdiff_t coded_stride(int coding, int cols) {
     int blocks = coding == ROTATED ? 1 : padded(cols) / 32;
-    int size = coding == PLAIN ? 4 * cols : padded(cols) + blocks * (int)sizeof(Block);
+    int size = coding == PLAIN ? 4 * cols : 2 * padded(cols) + blocks * (int)sizeof(Block);
     return (ceil_div(size, 64) | 1) * 64; /* an odd number of lines, so that rows fall in different cache sets */
 }
 
@@ -44,13 +44,21 @@ typedef struct {
 
 static int tile_count(const Product *product) { return ceil_div(product->matrix.rows, TILE_ROWS); }
 
+/* Runs the tile that was queued before. The last of a range is followed by itself, which prefetches nothing new. */
+static void queue_tile(Tile *queued, Tile next) {
+    if (queued->product) isa->multiply(*queued, next);
+    *queued = next;
+}
+
 static void products_task(const void *job, int begin, int end, int thread) {
+    Tile queued = {0};
     for (const Product *product = ((const Products *)job)->products; end > 0; product++) {
         int tiles = tile_count(product);
-        for (int tile = most(begin, 0); tile < least(end, tiles); tile++) isa->multiply(product, tile);
+        for (int tile = most(begin, 0); tile < least(end, tiles); tile++) queue_tile(&queued, (Tile){product, tile});
         begin -= tiles;
         end -= tiles;
     }
+    queue_tile(&queued, queued);
 }
 
 /* A router has one or two tiles, so its threads share the tokens instead. */
@@ -60,7 +68,7 @@ static void tokens_task(const void *job, int begin, int end, int thread) {
         if (part.input[coding].data) part.input[coding].data += begin * part.input[coding].stride;
     part.out += begin * part.out_stride;
     part.count = end - begin;
-    for (int tile = 0; tile < tile_count(&part); tile++) isa->multiply(&part, tile);
+    for (int tile = 0; tile < tile_count(&part); tile++) isa->multiply((Tile){&part, tile}, (Tile){&part, tile});
 }
 
 void run_products(Pool *pool, const Product *products, int count) {
@@ -74,12 +82,23 @@ void run_products(Pool *pool, const Product *products, int count) {
         pool_run(pool, products_task, &(Products){products, count}, tiles, 1);
 }
 
+void read_past(Pool *pool, const Product *product) {
+    const Matrix *matrix = &product->matrix;
+    /* What follows a router is read ahead already, since the projection before it. */
+    if (matrix->format > BF16) pool_read_ahead(pool, matrix->data + tile_count(product) * tile_bytes(matrix));
+}
+
 static void in_order_task(const void *job, int begin, int end, int thread) {
     const Products *all = job;
+    Tile queued = {0};
     for (int i = 0; i < all->count; i++)
-        for (int tile = begin; tile < end; tile++) isa->multiply(&all->products[i], tile);
+        for (int tile = begin; tile < end; tile++) queue_tile(&queued, (Tile){&all->products[i], tile});
+    queue_tile(&queued, queued);
 }
 
 void run_products_in_order(Pool *pool, const Product *products, int count) {
-    if (count) pool_run(pool, in_order_task, &(Products){products, count}, tile_count(products), 1);
+    if (!count) return;
+    /* Each range breaks off every product's stream of weights, which costs most when RAM is the limit. */
+    int tiles = tile_count(products), grain = products->count == 1 ? tiles / pool_threads(pool) : 1;
+    pool_run(pool, in_order_task, &(Products){products, count}, tiles, grain);
 }

@@ -30,7 +30,7 @@ static void hadamard(const float *row, int cols, float *out) {
 }
 
 /* `values` has `count` floats, a multiple of 32. A NaN counts as infinite, so that the scale passes it on. */
-INLINE Block quantise_bytes(const float *values, int count, uint8_t *out) {
+INLINE Block quantise_bytes(const float *values, int count, uint8_t *out, const int as_inputs) {
     vf largest = {0};
     for (int i = 0; i < count; i += LANES)
         largest = v_max(largest, v_min(v_abs(v_load(values + i)), v_splat(INFINITY)));
@@ -40,7 +40,8 @@ INLINE Block quantise_bytes(const float *values, int count, uint8_t *out) {
         vi sum = {0};
         for (int i = half * count / 2; i < (half + 1) * count / 2; i += LANES) {
             vi rounded = v_round(v_max(v_load(values + i) * inverse, v_splat(-127)));
-            v_store_i8(out + i, rounded);
+            if (as_inputs) v_store_inputs(out + i * INPUT_BYTES, rounded);
+            else v_store_i8(out + i, rounded);
             sum += (vi)((vu)rounded << 24) >> 24;
         }
         block.half_offsets[half] = WEIGHT_BIAS ? -WEIGHT_BIAS * v_sum_int(sum) : 0;
@@ -53,17 +54,21 @@ static void code_rotated(const float *row, int cols, uint8_t *out) {
     int width = padded(cols);
     _Alignas(64) float rotated[width];
     hadamard(row, cols, rotated);
-    *(Block *)(out + width) = quantise_bytes(rotated, width, out);
+    *(Block *)(out + width * INPUT_BYTES) = quantise_bytes(rotated, width, out, 1);
+}
+
+static float quantise_weights(const float *rotated, int cols, uint8_t *out) {
+    return quantise_bytes(rotated, cols, out, 0).scale;
 }
 
 static void code_blocks(const float *row, int cols, uint8_t *out) {
-    Block *blocks = (Block *)(out + padded(cols));
+    Block *blocks = (Block *)(out + padded(cols) * INPUT_BYTES);
     int col = 0;
-    for (; col + 32 <= cols; col += 32) blocks[col / 32] = quantise_bytes(row + col, 32, out + col);
+    for (; col + 32 <= cols; col += 32) blocks[col / 32] = quantise_bytes(row + col, 32, out + col * INPUT_BYTES, 1);
     if (col < cols) {
         float last[32] = {0};
         memcpy(last, row + col, (cols - col) * sizeof(float));
-        blocks[col / 32] = quantise_bytes(last, 32, out + col);
+        blocks[col / 32] = quantise_bytes(last, 32, out + col * INPUT_BYTES, 1);
     }
 }
 

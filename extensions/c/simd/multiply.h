@@ -3,7 +3,8 @@
 enum {
     HALF_VECTORS = TILE_ROWS / 2 / LANES, /* vectors across half of a tile's rows */
     GROUP_TOKENS = 12,
-    STREAM_AHEAD = 2048,
+    STREAMING_TOKENS = 2,
+    STREAM_AHEAD = 4096,
 };
 
 /* Up to GROUP_TOKENS tokens on their way through a tile. */
@@ -13,6 +14,7 @@ typedef struct {
     const uint8_t *inputs[GROUP_TOKENS];
     const uint8_t *ahead; /* weights to prefetch, `ahead_step` bytes for every 4 columns */
     ptrdiff_t ahead_step;
+    const uint8_t *ahead_end, *then; /* at the first, prefetching goes on from the second */
 } Group;
 
 typedef float Sums[TILE_ROWS];
@@ -25,8 +27,23 @@ INLINE vi level_table(const int8_t *levels) {
 
 /* The level must be a literal: clang does not wait for inlining to make it a constant. */
 INLINE void prefetch_weights(const uint8_t *weights, const int tokens) {
-    if (tokens > 2) __builtin_prefetch(weights, 0, 2);
+    if (tokens > STREAMING_TOKENS) __builtin_prefetch(weights, 0, 2);
     else __builtin_prefetch(weights, 0, 3);
+}
+
+/* Four columns of `width` vectors of rows, from each half of a tile in turn. */
+INLINE void load_weights(const uint8_t *weights, vi table, const int width, const int four_bit, Operand *w) {
+    const int32_t unbias = WEIGHT_BIAS ? 0 : (int32_t)0x80808080;
+    UNROLL for (int v = 0; v < width; v++) {
+        vi bytes = (vi)v_load(weights + v * 4 * LANES);
+        if (four_bit) {
+            w[2 * v] = v_weights(v_lookup(table, bytes & 0x0f0f0f0f));
+            w[2 * v + 1] = v_weights(v_lookup(table, (vi)((vu)bytes >> 4) & 0x0f0f0f0f));
+        } else {
+            w[2 * v] = v_weights(bytes ^ unbias);
+            w[2 * v + 1] = v_weights((vi)v_load(weights + 64 + v * 4 * LANES) ^ unbias);
+        }
+    }
 }
 
 /* Covers `width` vectors of rows in each half of the tile, from vector `first`. Integer sums are exact,
@@ -39,45 +56,39 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
     const int run = !grouped ? cols : per_scale % 32 ? 16 : 32;
     const float *scales = (const float *)group->tile + first * LANES;
     const uint8_t *weights = group->tile + tile_scale_bytes(group->matrix) + first * 4 * LANES;
-    const uint8_t *ahead = group->ahead;
+    const uint8_t *ahead = group->ahead, *ahead_end = group->ahead_end, *then = group->then;
     const ptrdiff_t ahead_step = group->ahead_step;
-    const uint8_t *x[DOT_TOKENS];
-    UNROLL for (int t = 0; t < tokens; t++) x[t] = inputs[t];
+    const uint8_t *values[DOT_TOKENS];
+    UNROLL for (int t = 0; t < tokens; t++) values[t] = inputs[t];
 
     for (int start = 0, scale_end = per_scale; start < cols; start += run) {
         vi sums[DOT_TOKENS][2 * HALF_VECTORS];
         UNROLL for (int t = 0; t < tokens; t++) {
-            const Block *block = (const Block *)(x[t] + cols) + start / 32;
+            const Block *block = (const Block *)(values[t] + cols * INPUT_BYTES) + start / 32;
             const int32_t *offset = grouped && run == 16 ? &block->half_offsets[start / 16 % 2] : &block->offset;
             UNROLL for (int v = 0; v < 2 * width; v++) sums[t][v] = v_splat_int(WEIGHT_BIAS ? *offset : 0);
         }
+        /* Twelve tokens need more pointers than there are registers, so the loop's own work is shared by 16 columns. */
+        const int steps = tokens > STREAMING_TOKENS ? 4 : 1;
         ptrdiff_t col = start;
         do {
-            vi w[2 * HALF_VECTORS];
-            UNROLL for (int v = 0; v < width; v++) {
-                vi bytes = (vi)v_load(weights + v * 4 * LANES);
-                if (four_bit) {
-                    w[2 * v] = v_lookup(table, bytes & 0x0f0f0f0f);
-                    w[2 * v + 1] = v_lookup(table, (vi)((vu)bytes >> 4) & 0x0f0f0f0f);
-                } else {
-                    const int32_t unbias = WEIGHT_BIAS ? 0 : (int32_t)0x80808080;
-                    w[2 * v] = bytes ^ unbias;
-                    w[2 * v + 1] = (vi)v_load(weights + 64 + v * 4 * LANES) ^ unbias;
+            UNROLL for (int step = 0; step < steps; step++, col += 4) {
+                Operand w[2 * HALF_VECTORS];
+                load_weights(weights, table, width, four_bit, w);
+                prefetch_weights(ahead, tokens);
+                if (!four_bit) prefetch_weights(ahead + 64, tokens);
+                UNROLL for (int t = 0; t < tokens; t++) {
+                    Operand four = v_inputs(values[t] + col * INPUT_BYTES);
+                    UNROLL for (int v = 0; v < 2 * width; v++) sums[t][v] = v_dot4(sums[t][v], w[v], four);
                 }
+                weights += four_bit ? 64 : 128;
+                ahead += ahead_step;
+                if (tokens <= STREAMING_TOKENS && ahead == ahead_end) ahead = then;
             }
-            prefetch_weights(ahead, tokens);
-            if (!four_bit) prefetch_weights(ahead + 64, tokens);
-            UNROLL for (int t = 0; t < tokens; t++) {
-                int32_t four;
-                memcpy(&four, x[t] + col, 4);
-                UNROLL for (int v = 0; v < 2 * width; v++) sums[t][v] = v_dot4(sums[t][v], w[v], v_splat_int(four));
-            }
-            weights += four_bit ? 64 : 128;
-            ahead += ahead_step;
-        } while ((col += 4) < start + run);
+        } while (col < start + run);
 
         UNROLL for (int t = 0; t < tokens; t++) {
-            float input_scale = ((const Block *)(x[t] + cols))[start / 32].scale;
+            float input_scale = ((const Block *)(values[t] + cols * INPUT_BYTES))[start / 32].scale;
             UNROLL for (int v = 0; v < 2 * width; v++) {
                 const int row = v / 2 * LANES + v % 2 * TILE_ROWS / 2;
                 float *to = out[t] + first * LANES + row;
@@ -156,12 +167,16 @@ static void float_dots(const uint8_t *const *rows, int format, const float *cons
     else float_dots_in(rows, x, tokens, cols, out, out_stride, BF16);
 }
 
-static void multiply_group(const Product *product, const Matrix *matrix, int tile, int first, int count, Sums *out) {
+INLINE const uint8_t *tile_at(const Matrix *matrix, int tile) { return matrix->data + tile * tile_bytes(matrix); }
+
+/* `next` is the tile to prefetch. */
+static void multiply_group(const Product *product, const Matrix *matrix, int tile, const uint8_t *next, int first,
+                           int count, Sums *out) {
     const ptrdiff_t size = tile_bytes(matrix);
     const Coded input = product->input[coding_of(matrix->format)];
     Group group;
     group.matrix = matrix;
-    group.tile = matrix->data + tile * size;
+    group.tile = tile_at(matrix, tile);
     for (int t = 0; t < count; t++)
         group.inputs[t] = input.data + (product->in_rows ? product->in_rows[first + t] : first + t) * input.stride;
 
@@ -178,19 +193,51 @@ static void multiply_group(const Product *product, const Matrix *matrix, int til
     }
 
     /* A few tokens stream through the weights, so prefetch just ahead. Many fetch a share of the next tile each. */
-    const int step = is_four_bit(matrix->format) ? 64 : 128, streaming = product->count <= 2;
+    const int step = is_four_bit(matrix->format) ? 64 : 128, scale_bytes = tile_scale_bytes(matrix);
+    const int streaming = product->count <= STREAMING_TOKENS;
+    const int lead = least(STREAM_AHEAD, size - scale_bytes - step);
+    group.ahead_end = streaming ? group.tile + size : NULL;
+    group.then = next + scale_bytes;
+    for (int byte = 0; streaming && byte < scale_bytes; byte += 64) __builtin_prefetch(next + byte, 0, 2);
     if (matrix->format >= GROUPED8) memset(out, 0, count * sizeof(Sums));
     for (int t = 0; t < count; t += DOT_TOKENS) {
         int tokens = least(DOT_TOKENS, count - t);
-        group.ahead = streaming ? group.tile + tile_scale_bytes(matrix) + STREAM_AHEAD
-                                : group.tile + size + size * (first + t) / product->count;
+        group.ahead = streaming ? group.tile + scale_bytes + lead : next + size * (first + t) / product->count;
         group.ahead_step = ceil_div(step * tokens, product->count);
         dot_kernels[matrix->format][tokens - 1](&group, group.inputs + t, out + t);
     }
 }
 
-static void multiply(const Product *product, int tile) {
-    const int row = tile * TILE_ROWS, rows = least(TILE_ROWS, product->matrix.rows - row);
+INLINE void finish_group(const Product *product, int row, const int rows, int first, int count, const Sums *sums,
+                         const Sums *gates, float *const *out, const int general) {
+    const int gated = product->gate.data != NULL, accumulate = product->accumulate;
+    for (int t = 0; t < count; t++) {
+        float scale = product->weights ? product->scale * product->weights[first + t] : product->scale;
+        for (int r = 0; r < rows; r += LANES) {
+            vf value = v_load(sums[t] + r);
+            if (gated) {
+                vf gate = v_load(gates[t] + r);
+                value *= gate / (1 + v_exp(-gate));
+            }
+            if (general && product->bias) value += v_load_some(product->bias + row + r, rows - r, 0);
+            value *= scale;
+            if (accumulate) value += v_load_some(out[t] + r, rows - r, 0);
+            v_store_some(out[t] + r, rows - r, value);
+        }
+    }
+}
+
+static void multiply(Tile current, Tile next) {
+    const Product *product = current.product;
+    const int tile = current.index, row = tile * TILE_ROWS, rows = least(TILE_ROWS, product->matrix.rows - row);
+    const uint8_t *after_gate = NULL, *after_matrix = tile_at(&next.product->matrix, next.index);
+    if (next.product->gate.data) after_gate = tile_at(&next.product->gate, next.index);
+    if (product->count <= STREAMING_TOKENS) { /* each is read just once, so follow the order of reading */
+        if (after_gate) after_matrix = after_gate;
+        after_gate = tile_at(&product->matrix, tile);
+    } else if (!after_gate) {
+        after_gate = after_matrix;
+    }
     _Alignas(64) Sums sums[GROUP_TOKENS], gates[GROUP_TOKENS];
     for (int first = 0, count; first < product->count; first += count) {
         int left = product->count - first;
@@ -202,21 +249,9 @@ static void multiply(const Product *product, int tile) {
             __builtin_prefetch(out[t], 1);
             __builtin_prefetch(out[t] + TILE_ROWS / 2, 1);
         }
-        if (product->gate.data) multiply_group(product, &product->gate, tile, first, count, gates);
-        multiply_group(product, &product->matrix, tile, first, count, sums);
-        for (int t = 0; t < count; t++) {
-            float scale = product->weights ? product->scale * product->weights[first + t] : product->scale;
-            for (int r = 0; r < rows; r += LANES) {
-                vf value = v_load(sums[t] + r);
-                if (product->gate.data) {
-                    vf gate = v_load(gates[t] + r);
-                    value *= gate / (1 + v_exp(-gate));
-                }
-                if (product->bias) value += v_load_some(product->bias + row + r, rows - r, 0);
-                value *= scale;
-                if (product->accumulate) value += v_load_some(out[t] + r, rows - r, 0);
-                v_store_some(out[t] + r, rows - r, value);
-            }
-        }
+        if (product->gate.data) multiply_group(product, &product->gate, tile, after_gate, first, count, gates);
+        multiply_group(product, &product->matrix, tile, after_matrix, first, count, sums);
+        if (rows < TILE_ROWS || product->bias) finish_group(product, row, rows, first, count, sums, gates, out, 1);
+        else finish_group(product, row, TILE_ROWS, first, count, sums, gates, out, 0);
     }
 }

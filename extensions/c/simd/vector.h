@@ -32,6 +32,20 @@ INLINE void v_store_some(float *to, int count, vf v) {
     }
 }
 
+#ifndef INPUT_BYTES
+#define INPUT_BYTES 1
+typedef vi Operand;
+INLINE Operand v_weights(vi bytes) { return bytes; }
+
+INLINE Operand v_inputs(const uint8_t *four) {
+    int32_t word;
+    memcpy(&word, four, 4);
+    return v_splat_int(word);
+}
+
+INLINE void v_store_inputs(uint8_t *to, vi v) { v_store_i8(to, v); }
+#endif
+
 INLINE vf v_load_as(const uint8_t *values, int index, int format) {
     if (format == F32) return v_load(values + 4 * index);
     return format == F16 ? v_load_f16(values + 2 * index) : v_load_bf16(values + 2 * index);
