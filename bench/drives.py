@@ -121,8 +121,10 @@ def prefetch() -> None:
 def faults() -> None:
     """a fault in the middle of an answer, at cap 1: the tokens must be the same, and SIGTERM must still work"""
 
+    flags = "--cap", 1, "--verify", "always"
+
     def answer(victim: int, fault: str | None) -> tuple[bytes, float]:
-        with mounted(granite.packed(), 2) as drives, daemon(drives[0].folder, *_flags(drives), "--cap", 1) as server:
+        with mounted(granite.packed(), 2) as drives, daemon(drives[0].folder, *_flags(drives), *flags) as server:
             server.client.submit(granite.tokens(PROMPT), max_tokens=8, ignore_eos=1)
             tokens = []
             for reply in server.client.replies():

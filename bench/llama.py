@@ -97,6 +97,7 @@ class Llama:
         api.llama_backend_init()
         model_params = api.llama_model_default_params()
         model_params.use_extra_bufts = not paged  # repacking copies the weights into RAM
+        model_params.load_mode = api.LLAMA_LOAD_MODE_MMAP if paged else api.LLAMA_LOAD_MODE_NONE
         model = api.llama_model_load_from_file(os.fsencode(path), model_params)
         params = api.llama_context_default_params()
         params.n_ctx = params.n_batch = context

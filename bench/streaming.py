@@ -12,9 +12,10 @@ from colibrid.serve.client import Data
 
 RUNS = 5
 OLMOE = "OLMoE-1B-7B-0125-Instruct"
+DECODE = 24
 
 
-def timed(model: Path, *flags: object, prompt: int = 32, decode: int = 48, **settings: object) -> Timing:
+def timed(model: Path, *flags: object, prompt: int = 128, decode: int = DECODE, **settings: object) -> Timing:
     with daemon(model, *flags, **settings) as server:
         server.wait_until_warm()
         return server.time(granite.tokens(prompt), decode)
@@ -38,9 +39,9 @@ def reads() -> None:
     """Wide at cap 8: what prefetch and checksums cost, and how busy the drive is kept"""
     model = granite.packed("wide")
     run, size = partial(timed, model, "--cap", 8), next(model.glob("experts-*")).stat().st_size / 4
-    flags = {"default": (), "--no-prefetch": ("--no-prefetch",), "--verify never": ("--verify", "never")}
+    flags = {"default": (), "--no-prefetch": ("--no-prefetch",), "--verify always": ("--verify", "always")}
     for name, timings in compare("decode", {name: partial(run, *each) for name, each in flags.items()}).items():
-        seconds = [48 / timing.decode_tok_s for timing in timings]
+        seconds = [DECODE / timing.decode_tok_s for timing in timings]
         used = [(timing.decode["lookups"] - timing.decode["hits"]) * size for timing in timings]
         busy = [
             t.decode["disk_s"] / s * u / t.decode["bytes_read"] for t, s, u in zip(timings, seconds, used, strict=True)
@@ -87,7 +88,7 @@ def containers() -> None:
         ("GLM-4.7-Flash", 4, 5, {"int4 per row": flash(4), "int4 in groups of 64": flash(4, 64)}),
     ):
         models = {f"packed, {bits} bits": random_models.packed(shape, bits, layers)} | rivals
-        runs = {name: partial(timed, model, "--cap", 8, prompt=256, decode=24) for name, model in models.items()}
+        runs = {name: partial(timed, model, "--cap", 8, prompt=256, decode=12) for name, model in models.items()}
         results = compare("decode", runs, 3)
         prefills = [[timing.prefill_tok_s for timing in timings] for timings in results.values()]
         print(f"  {shape}: prefill of 256 tokens", *(f"{ratio(each, prefills[0]):.2f}x" for each in prefills[1:]))

@@ -39,7 +39,7 @@ class Options:
     shard_dirs: tuple[Path, ...] = ()  # more folders that hold distinct shards of the model
     disk_weights: tuple[float, ...] = ()  # primary first
     direct: bool = True
-    verify: Verify = "always"
+    verify: Verify = "first"
     prefetch: bool = True
 
     policy: Policy = "adaptive"

@@ -48,7 +48,7 @@ FLAGS = {
     ),
     "direct": _flag(bool, "--direct/--no-direct", None, "Drives", "Read past the page cache. Default: on. DIRECT."),
     "prefetch": _flag(bool, "--prefetch/--no-prefetch", None, "Drives", "Read predicted experts. Default: on. PILOT."),
-    "verify": _flag(Verify, "--verify", None, "Drives", "Which reads are checked against their sums. Default: always."),
+    "verify": _flag(Verify, "--verify", None, "Drives", "Which reads are checked against their sums. Default: first."),
 }
 
 

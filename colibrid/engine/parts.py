@@ -64,7 +64,7 @@ def assemble(model: Blueprint, catalog: Catalog, options: Options, progress: Pro
     try:
         eos_ids = _eos_ids(model, catalog.folder)
         report = partial(progress, "loading dense weights")
-        load_dense(model, catalog, pipeline, verify=options.verify != "never", progress=report)
+        load_dense(model, catalog, pipeline, verify=options.verify, progress=report)
         pipeline.forget_counts()
         bind_scratch(model)
         prefixes = Prefixes(pages, background, memory, sizes)

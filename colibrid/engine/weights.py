@@ -15,13 +15,14 @@ from colibrid.experts.staging import MAX_STALLS
 from colibrid.extensions.kernels import row_stride
 from colibrid.extensions.memory import allocate
 from colibrid.families.blueprint import Blueprint
+from colibrid.options import Verify
 from colibrid.store.catalog import Catalog
 
 WINDOW_BYTES = 64 << 20
 
 
 def load_dense(
-    model: Blueprint, catalog: Catalog, pipeline: ReadPipeline, *, verify: bool, progress: Callable[[float], None]
+    model: Blueprint, catalog: Catalog, pipeline: ReadPipeline, *, verify: Verify, progress: Callable[[float], None]
 ) -> None:
     """They lie in the order of their use, which the kernels count on to read ahead.
 

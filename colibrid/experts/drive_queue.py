@@ -25,6 +25,7 @@ class DriveQueue:
         self.outages = 0  # benchings since the last good read
         self.benched_until = 0.0
         self.bytes_per_s = 0.0
+        self._checked: dict[tuple[str, int], int] = {}  # by extent, a bit for each block that was read here intact
         self._recent_bytes = self._recent_s = self._busy_since = self._measured_at = 0.0
 
     def push(self, piece: Piece) -> None:
@@ -45,11 +46,18 @@ class DriveQueue:
         self.active.append(piece)
         return piece
 
+    def must_check(self, piece: Piece) -> bool:
+        """Under "first" each copy is checked apart, and a drive that has ever failed is not trusted again."""
+        if piece.fetch.verify != "first":
+            return piece.fetch.verify == "always"
+        return bool(self.failures or piece.block_mask & ~self._checked.get(piece.place, 0))
+
     def finish(self, piece: Piece, now: float, *, good: bool) -> None:
         self.active.remove(piece)
         if good:
             self.bytes_read += piece.length
             self.reads += 1
+            self._checked[piece.place] = self._checked.get(piece.place, 0) | piece.block_mask
             self.measure(piece.length, now - self._busy_since, now)
         else:
             self.failures += 1

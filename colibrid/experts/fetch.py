@@ -6,6 +6,7 @@ from enum import Enum, auto
 import xxhash
 
 from colibrid.extensions.formats import round_up
+from colibrid.options import Verify
 from colibrid.store.catalog import SECTOR, Extent, Record
 
 DEMAND = 0  # a priority; guesses have higher numbers
@@ -38,7 +39,7 @@ class Fetch:
     memory: memoryview
     landing: memoryview | None
     priority: int
-    verify: bool
+    verify: Verify
     state: State = State.PENDING
     error: str = ""
     unread: int = 0
@@ -80,6 +81,15 @@ class Piece:
     def needed(self) -> int:
         """The length, less any padding after the extent."""
         return min(self.length, self.extent.offset + self.extent.length - self.offset)
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.extent.shard, self.extent.offset
+
+    @property
+    def block_mask(self) -> int:
+        """A bit for each of the extent's blocks that it covers."""
+        return ((1 << -(-self.needed // self.block)) - 1) << max(0, self.offset - self.extent.offset) // self.block
 
     @property
     def target(self) -> memoryview:

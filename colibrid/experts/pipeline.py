@@ -192,7 +192,7 @@ def _read(queue: DriveQueue, piece: Piece) -> str:
         queue.drive.read(piece.extent.shard, piece.offset, piece.target, piece.needed)
     except OSError as error:
         return error.strerror or str(error)
-    if piece.fetch.verify and not piece.matches_sums():
+    if queue.must_check(piece) and not piece.matches_sums():
         return f"the data near byte {piece.offset} does not match its checksum"
     return ""
 

@@ -47,7 +47,6 @@ class Staging:
         self._places = places
         self._size = size
         self._verify = verify
-        self._verified: set[Key] = set()
         self._arenas: dict[int, Arena] = {}
 
     @property
@@ -63,8 +62,7 @@ class Staging:
     def start(self, key: Key, priority: int, *, guessed: bool = False, stalls: int = 0) -> None:
         record = self._records[key[0]][key[1]]
         slots = [self._take(size) for size in (record.nbytes, landing_bytes(record)) if size]
-        verify = self._verify == "always" or (self._verify == "first" and key not in self._verified)
-        fetch = Fetch(record, slots[0].memory, slots[1].memory if record.convert else None, priority, verify)
+        fetch = Fetch(record, slots[0].memory, slots[1].memory if record.convert else None, priority, self._verify)
         self.loads[key] = Load(fetch, slots, guessed, stalls)
         self._pipeline.submit(fetch)
 
@@ -85,7 +83,6 @@ class Staging:
     def collect(self, key: Key) -> Slot:
         """The slot of an expert that has arrived. The caller keeps it, or hands it to `put`."""
         load = self.loads.pop(key)
-        self._verified.add(key)
         if load.guessed:
             self.prefetched_bytes += load.fetch.bytes_read
         for landing in load.slots[1:]:

@@ -14,7 +14,7 @@ from tiny import EXPERTS, write_checkpoint
 from wire import eventually
 
 from colibrid.engine import residency
-from colibrid.engine.plan import minimum_budget, plan_memory
+from colibrid.engine.plan import HEADROOM_BYTES, minimum_budget, plan_memory
 from colibrid.engine.sizes import Sizes
 from colibrid.errors import BudgetError, SettingError
 from colibrid.experts.machine import Memory
@@ -114,7 +114,9 @@ def test_memory_grows_linearly_with_the_prompt(tmp_path):
     with running_daemon(model, tmp_path, "--chunk", 32768, "--kv-store", 0) as daemon, Client(daemon.socket) as client:
         before = peak_rss(daemon)
         assert client.complete(random_prompt(32767), max_tokens=1, ignore_eos=1).done.prof.forwards == 1
-        assert peak_rss(daemon) - before < 32768 * 4000
+        sizes = Sizes.of_config(describe(model / "config.json"), 8, None)
+        linear = sizes.kv(32768) + sizes.workspace(32768) + sizes.scratch + sizes.all_experts
+        assert peak_rss(daemon) - before < linear + HEADROOM_BYTES < 32768**2 / 4
 
 
 def test_the_cache_follows_the_machine_s_free_memory_and_the_answer_stays(tiny_model, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ MB = 1 << 20
 
 
 def fetch(size=8 * MB, priority=DEMAND):
-    return Fetch(Record((Extent("shard", 0, size, MB // 2),), ()), memoryview(b""), None, priority, verify=False)
+    return Fetch(Record((Extent("shard", 0, size, MB // 2),), ()), memoryview(b""), None, priority, verify="never")
 
 
 class Drives:

@@ -89,7 +89,7 @@ def test_a_drive_that_goes_bad_in_mid_answer_changes_no_token(
     tiny_model, tmp_path, reads, expected, impatient, victim, fate
 ):
     mirror = mirror_of(tiny_model(), tmp_path / "mirror")
-    with load(tiny_model(), tmp_path, cap=1, mirrors=(mirror,), disk_weights=(1, 1)) as engine:
+    with load(tiny_model(), tmp_path, cap=1, mirrors=(mirror,), disk_weights=(1, 1), verify="always") as engine:
         reads.log.clear()
         reads.fault = lambda read: fate if read.drive == victim and read.number > 60 else None
         with structlog.testing.capture_logs() as logs:
@@ -146,17 +146,37 @@ def test_an_unreadable_expert_fails_only_the_requests_that_need_it(tiny_model, t
 
 
 @pytest.mark.parametrize(
-    ("verify", "caught"), [("always", [True, True]), ("first", [True, False]), ("never", [False] * 2)]
+    ("verify", "earlier", "caught"),
+    [
+        ("always", "intact", True),
+        ("first", None, True),
+        ("first", "intact", False),
+        ("first", "failed", True),
+        ("never", None, False),
+    ],
 )
-def test_which_reads_are_verified(tiny_model, tmp_path, reads, verify, caught):
+def test_which_reads_are_verified(tiny_model, tmp_path, reads, verify, earlier, caught):
     with load(tiny_model(), tmp_path, cap=1, verify=verify, prefetch=False) as engine:
-        endings = []
-        for _ in caught:
-            reads.fault = lambda read: "flip"
-            endings.append(list(engine.submit(request([1], 0, reuse_prefix=False)))[-1])
-            reads.fault = lambda read: None
-            answer(engine, random_prompt(500), 1, echo=True)  # reads every expert, intact
-    assert [isinstance(ending, Failed) and "checksum" in ending.detail for ending in endings] == caught
+        if earlier:
+            reads.log.clear()
+            reads.fault = lambda read: "eio" if earlier == "failed" and not read.number else None
+            answer(engine, random_prompt(250), 1, echo=True)  # reads every expert
+        reads.fault = lambda read: "flip"
+        *_, ending = engine.submit(request([1], 0, reuse_prefix=False))
+    assert (isinstance(ending, Failed) and "checksum" in ending.detail) == caught
+
+
+def test_by_default_a_rotten_copy_is_caught_even_after_a_good_one_was_read(
+    tiny_model, tmp_path, reads, expected, monkeypatch
+):
+    monkeypatch.setattr(pipeline, "RESCAN_S", 0.05)
+    with load(tiny_model(), tmp_path, cap=1, mirrors=(tmp_path / "mirror",), disk_weights=(1, 9)) as engine:
+        answer(engine, random_prompt(250), 1, echo=True)
+        reads.fault = lambda read: "flip" if read.drive == "mirror1" else None
+        mirror_of(tiny_model(), tmp_path / "staged").rename(tmp_path / "mirror")
+        eventually(lambda: engine.status().drives[1].shards)
+        assert answer(engine, PROMPT, 12)[0] == expected
+        assert engine.status().drives[1].failures
 
 
 def test_weights_split_the_reads(tiny_model, tmp_path):
