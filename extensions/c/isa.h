@@ -26,7 +26,7 @@
 #define HAVE_AVXVNNI 1
 #endif
 
-enum { QUERY_BLOCK = 48 };
+enum { QUERY_BLOCK = 48, STREAMING_TOKENS = 2 /* so few are bound by RAM, not by the multipliers */ };
 
 /* Query rows that share one KV head, and so each block of keys. */
 typedef struct {
@@ -43,6 +43,7 @@ typedef struct {
 typedef struct {
     const Product *product;
     int index;
+    enum Part { WHOLE, GATE, AFTER_GATE } part; /* the second leaves the gate's sums in the output, for the third */
 } Tile;
 
 typedef struct {

@@ -53,8 +53,12 @@ static void queue_tile(Tile *queued, Tile next) {
 static void products_task(const void *job, int begin, int end, int thread) {
     Tile queued = {0};
     for (const Product *product = ((const Products *)job)->products; end > 0; product++) {
-        int tiles = tile_count(product);
-        for (int tile = most(begin, 0); tile < least(end, tiles); tile++) queue_tile(&queued, (Tile){product, tile});
+        const int tiles = tile_count(product), first = most(begin, 0), last = least(end, tiles);
+        /* RAM gives one long stream faster than two that take turns. */
+        const int split = product->gate.data && product->count <= STREAMING_TOKENS && !product->accumulate;
+        for (int tile = first; split && tile < last; tile++) queue_tile(&queued, (Tile){product, tile, GATE});
+        for (int tile = first; tile < last; tile++)
+            queue_tile(&queued, (Tile){product, tile, split ? AFTER_GATE : WHOLE});
         begin -= tiles;
         end -= tiles;
     }

@@ -3,7 +3,6 @@
 enum {
     HALF_VECTORS = TILE_ROWS / 2 / LANES, /* vectors across half of a tile's rows */
     GROUP_TOKENS = 12,
-    STREAMING_TOKENS = 2,
     STREAM_AHEAD = 4096,
 };
 
@@ -230,14 +229,9 @@ INLINE void finish_group(const Product *product, int row, const int rows, int fi
 static void multiply(Tile current, Tile next) {
     const Product *product = current.product;
     const int tile = current.index, row = tile * TILE_ROWS, rows = least(TILE_ROWS, product->matrix.rows - row);
-    const uint8_t *after_gate = NULL, *after_matrix = tile_at(&next.product->matrix, next.index);
-    if (next.product->gate.data) after_gate = tile_at(&next.product->gate, next.index);
-    if (product->count <= STREAMING_TOKENS) { /* each is read just once, so follow the order of reading */
-        if (after_gate) after_matrix = after_gate;
-        after_gate = tile_at(&product->matrix, tile);
-    } else if (!after_gate) {
-        after_gate = after_matrix;
-    }
+    const Product *coming = next.product;
+    const uint8_t *next_matrix = tile_at(next.part == GATE ? &coming->gate : &coming->matrix, next.index);
+    const uint8_t *next_gate = coming->gate.data ? tile_at(&coming->gate, next.index) : next_matrix;
     _Alignas(64) Sums sums[GROUP_TOKENS], gates[GROUP_TOKENS];
     for (int first = 0, count; first < product->count; first += count) {
         int left = product->count - first;
@@ -249,8 +243,18 @@ static void multiply(Tile current, Tile next) {
             __builtin_prefetch(out[t], 1);
             __builtin_prefetch(out[t] + TILE_ROWS / 2, 1);
         }
-        if (product->gate.data) multiply_group(product, &product->gate, tile, after_gate, first, count, gates);
-        multiply_group(product, &product->matrix, tile, after_matrix, first, count, sums);
+        if (current.part == GATE) {
+            multiply_group(product, &product->gate, tile, next_matrix, first, count, gates);
+            for (int t = 0; t < count; t++) memcpy(out[t], gates[t], rows * sizeof(float));
+            continue;
+        }
+        if (current.part == AFTER_GATE) {
+            memset(gates, 0, count * sizeof(Sums));
+            for (int t = 0; t < count; t++) memcpy(gates[t], out[t], rows * sizeof(float));
+        } else if (product->gate.data) {
+            multiply_group(product, &product->gate, tile, next_gate, first, count, gates);
+        }
+        multiply_group(product, &product->matrix, tile, next_matrix, first, count, sums);
         if (rows < TILE_ROWS || product->bias) finish_group(product, row, rows, first, count, sums, gates, out, 1);
         else finish_group(product, row, TILE_ROWS, first, count, sums, gates, out, 0);
     }
