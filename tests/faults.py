@@ -41,9 +41,10 @@ class Reads:
                     raise OSError(errno.EIO, "Input/output error")
                 if fate == "hang":
                     self.release.wait()
-                real_read(drive, shard, offset + (1 << 40 if fate == "short" else 0), into, needed)
+                stamp = real_read(drive, shard, offset + (1 << 40 if fate == "short" else 0), into, needed)
                 if fate in ("flip", "hang"):  # a stuck read that comes back late must spoil nothing
                     into[needed // 2] ^= 0x40
+                return stamp
             finally:
                 with lock:
                     in_flight[drive.name] -= 1

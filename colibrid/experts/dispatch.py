@@ -56,7 +56,8 @@ class Dispatcher:
         for queue in self.queues:
             for piece in queue.stalled(now):
                 error = self._bench(queue, piece, f"no answer in {now - piece.started:.0f} s", now)
-                if queue.is_lost(now) or not all(other.is_benched(now) for other in self._holders(piece, now)):
+                has_alternative = not all(other.is_benched(now) for other in self._holders(piece, now))
+                if has_alternative or piece in queue.given_up(now):
                     self.end(piece.fetch, State.STALLED, error)
 
     def _bench(self, queue: DriveQueue, piece: Piece, cause: str, now: float) -> str:
@@ -82,7 +83,7 @@ class Dispatcher:
             for queue in self.queues
             if piece.extent.shard in queue.drive.shards
             and piece.failures.count(queue.drive.name) < TRIES_PER_DRIVE
-            and not queue.is_lost(now)
+            and not queue.cannot_serve(piece, now)
         ]
 
     def _assign(self, piece: Piece, now: float) -> None:

@@ -3,7 +3,7 @@
 from bisect import insort
 
 from colibrid.experts.fetch import DEMAND, Piece
-from colibrid.store.drives import Drive
+from colibrid.store.drives import Drive, Stamp
 
 LANES = 4  # reads in flight on one drive
 GUESS_LANES = 2  # a read cannot be taken back, so guesses leave room for demand
@@ -25,7 +25,7 @@ class DriveQueue:
         self.outages = 0  # benchings since the last good read
         self.benched_until = 0.0
         self.bytes_per_s = 0.0
-        self._checked: dict[tuple[str, int], int] = {}  # by extent, a bit for each block that was read here intact
+        self._checked: dict[tuple[str, int], tuple[Stamp, int]] = {}  # by extent, a bit for each block found intact
         self._recent_bytes = self._recent_s = self._busy_since = self._measured_at = 0.0
 
     def push(self, piece: Piece) -> None:
@@ -34,7 +34,7 @@ class DriveQueue:
     @property
     def free_lanes(self) -> int:
         """For the first piece that waits."""
-        return max(0, (LANES if self.waiting[0].fetch.priority == DEMAND else GUESS_LANES) - len(self.active))
+        return max(0, _lanes_for(self.waiting[0]) - len(self.active))
 
     def start(self, now: float) -> Piece | None:
         if not self.waiting or not self.free_lanes:
@@ -50,14 +50,14 @@ class DriveQueue:
         """Under "first" each copy is checked apart, and a drive that has ever failed is not trusted again."""
         if piece.fetch.verify != "first":
             return piece.fetch.verify == "always"
-        return bool(self.failures or piece.block_mask & ~self._checked.get(piece.place, 0))
+        return bool(self.failures or piece.block_mask & ~self._checked_blocks(piece))
 
     def finish(self, piece: Piece, now: float, *, good: bool) -> None:
         self.active.remove(piece)
         if good:
             self.bytes_read += piece.length
             self.reads += 1
-            self._checked[piece.place] = self._checked.get(piece.place, 0) | piece.block_mask
+            self._checked[piece.place] = piece.stamp, self._checked_blocks(piece) | piece.block_mask
             self.measure(piece.length, now - self._busy_since, now)
         else:
             self.failures += 1
@@ -86,8 +86,13 @@ class DriveQueue:
         limit = min(max(STALL_S, STALL_FACTOR * expected), GIVE_UP_S)
         return [piece for piece in self.active if now - piece.started >= limit]
 
-    def is_lost(self, now: float) -> bool:
-        return bool(self.active) and now - self.active[0].started >= GIVE_UP_S
+    def given_up(self, now: float) -> list[Piece]:
+        return [piece for piece in self.active if now - piece.started >= GIVE_UP_S]
+
+    def cannot_serve(self, piece: Piece, now: float) -> bool:
+        """An extent that is stuck is not asked for again, or one bad spot would take every lane."""
+        stuck = self.given_up(now)
+        return len(stuck) >= _lanes_for(piece) or any(other.place == piece.place for other in stuck)
 
     def is_benched(self, now: float) -> bool:
         return now < self.benched_until or bool(self.stalled(now))
@@ -96,3 +101,11 @@ class DriveQueue:
         if now >= self.benched_until:
             self.benched_until = now + min(BENCH_S[0] * 2 ** min(self.outages, 16), BENCH_S[1])
             self.outages += 1
+
+    def _checked_blocks(self, piece: Piece) -> int:
+        stamp, blocks = self._checked.get(piece.place, (None, 0))
+        return blocks if stamp == piece.stamp else 0
+
+
+def _lanes_for(piece: Piece) -> int:
+    return LANES if piece.fetch.priority == DEMAND else GUESS_LANES

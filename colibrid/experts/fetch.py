@@ -8,6 +8,7 @@ import xxhash
 from colibrid.extensions.formats import round_up
 from colibrid.options import Verify
 from colibrid.store.catalog import SECTOR, Extent, Record
+from colibrid.store.drives import Stamp
 
 DEMAND = 0  # a priority; guesses have higher numbers
 UNSUMMED_BLOCK = 256 << 10
@@ -72,6 +73,7 @@ class Piece:
     at: int  # in the memory that it is read into
     failures: tuple[str, ...] = field(default=())  # a drive's name for each try that failed
     started: float = 0.0
+    stamp: Stamp = ()  # of the file that it was read from
 
     @property
     def block(self) -> int:

@@ -189,7 +189,7 @@ class ReadPipeline:
 def _read(queue: DriveQueue, piece: Piece) -> str:
     """The cause of failure, if any."""
     try:
-        queue.drive.read(piece.extent.shard, piece.offset, piece.target, piece.needed)
+        piece.stamp = queue.drive.read(piece.extent.shard, piece.offset, piece.target, piece.needed)
     except OSError as error:
         return error.strerror or str(error)
     if queue.must_check(piece) and not piece.matches_sums():

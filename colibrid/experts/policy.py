@@ -23,6 +23,7 @@ class AdaptivePolicy:
         self._heat = np.zeros((layers, experts))
         self._warmth = Tally(self._heat)
         self._shield = np.full((layers, experts), np.inf)  # 0 for those that may be evicted
+        self._held = np.zeros((layers, experts), bool)
         self._since_review = 0
 
     def observe(self, layer: int, counts: NDArray[np.int32], tokens: int) -> None:
@@ -57,8 +58,10 @@ class AdaptivePolicy:
     def hold(self, layer: int, experts: list[int]) -> None:
         """Keep these from eviction until the layer is let go."""
         self._shield[layer, experts] = np.inf
+        self._held[layer, experts] = True
 
     def let_go(self, layer: int) -> None:
+        self._held[layer] = False
         self._shield[layer] = np.where(self.resident[layer] & ~self.pinned[layer], 0, np.inf)
 
     def seed(self, usage: NDArray[np.float64], top_k: int, capacity: int) -> None:
@@ -89,7 +92,7 @@ class AdaptivePolicy:
 
     def _release(self, pins: NDArray[np.intp]) -> None:
         self.pinned.flat[pins] = False
-        self._shield.flat[pins[self.resident.flat[pins]]] = 0
+        self._shield.flat[pins[self.resident.flat[pins] & ~self._held.flat[pins]]] = 0
 
 
 class LruPolicy(AdaptivePolicy):

@@ -20,6 +20,8 @@ PROBE_SECONDS = 0.1
 PROBE_READ = 2 << 20
 PROBE_SHARDS = 16
 
+Stamp = tuple[int, ...]  # changes when a file is rewritten or replaced
+
 
 class Drive:
     def __init__(
@@ -31,9 +33,10 @@ class Drive:
         self.direct = direct
         self.weight = weight  # a fixed share of the reads; None shares them by measured speed
         self.replica = replica  # 0 for the model's own folders
-        self._verdicts: dict[str, tuple[tuple[int, ...], str | None]] = {}
+        self._verdicts: dict[str, tuple[Stamp, str | None]] = {}
+        self._listed = True
 
-    def read(self, shard: str, offset: int, into: memoryview, needed: int) -> None:
+    def read(self, shard: str, offset: int, into: memoryview, needed: int) -> Stamp:
         """Fill `into`, or at least `needed` bytes of it where the file ends.
 
         The file is opened for each read. That costs microseconds, stays clear of the open-file limit,
@@ -43,7 +46,7 @@ class Drive:
         try:
             descriptor = os.open(f"{self.folder}/{shard}", os.O_RDONLY | (os.O_DIRECT if direct else 0))
             try:
-                got = os.preadv(descriptor, [into], offset)
+                got, status = os.preadv(descriptor, [into], offset), os.fstat(descriptor)
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -52,24 +55,26 @@ class Drive:
             if self.direct:
                 self.direct = False
                 log.info("this file system has no direct reads, so they are buffered", folder=str(self.folder))
-            self.read(shard, offset, into, needed)
-            return
+            return self.read(shard, offset, into, needed)
         if got < needed:
             raise OSError(errno.EIO, f"a read at byte {offset} came up short")
+        return _stamp(status)
 
     def rescan(self, shards: Mapping[str, Shard]) -> bool:
         """Adopt the copies that match, and say whether that changed anything. Only changed files are read."""
-        verdicts: dict[str, tuple[tuple[int, ...], str | None]] = {}
+        verdicts: dict[str, tuple[Stamp, str | None]] = {}
         try:
             entries = [entry for entry in os.scandir(self.folder) if entry.name in shards]
-        except OSError:
-            entries = []
+            self._listed = True
+        except OSError as error:
+            if self._listed:
+                log.warning(f"[MIRROR] {self.folder}: {error.strerror}; it will be used when it appears")
+            entries, self._listed = [], False
         for entry in entries:
             try:
-                status = entry.stat()
+                stamp = _stamp(entry.stat())
             except OSError:
                 continue
-            stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
             old_stamp, old_verdict = self._verdicts.get(entry.name, (None, None))
             settled = stamp == old_stamp and old_verdict is None
             verdict = None if settled else mismatch(shards[entry.name], self.folder)
@@ -91,6 +96,10 @@ class Drive:
                 if time.perf_counter() - began > seconds:
                     return done / (time.perf_counter() - began)
         return done / (time.perf_counter() - began)
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def drives_of(catalog: Catalog, options: Options) -> list[Drive]:

@@ -146,6 +146,18 @@ def test_pins_are_loaded_from_a_history_keep_a_reserve_and_are_released_when_unu
     assert missing == [0] * LAYERS and not cache.policy.pinned.any()
 
 
+def test_a_pin_that_is_released_while_a_layer_needs_it_stays():
+    policy = AdaptivePolicy(1, 4)
+    policy.seed(np.array([[4000.0, 3000, 0, 0]]), top_k=1, capacity=4)
+    for expert in (0, 1):
+        policy.add((0, expert))
+    policy.hold(0, [0, 1])
+    policy.keep_reserve()
+    assert policy.pinned.sum() == 1 and policy.coldest() is None
+    policy.let_go(0)
+    assert policy.coldest() == (0, 1)
+
+
 def test_the_pilot_stops_reading_guesses_that_are_wrong_and_resumes_when_they_are_right():
     pilot = Pilot(top_k=2)
 

@@ -124,6 +124,18 @@ def test_the_only_drive_hanging_ends_the_request_and_not_the_engine(tiny_model, 
     assert_no_slot_leaked(engine)
 
 
+def test_one_stuck_read_fails_only_the_requests_that_need_it(tiny_model, tmp_path, reads, impatient):
+    with load(tiny_model(), tmp_path, cap=1, prefetch=False, save_history=False) as engine:
+        reads.log.clear()
+        healthy = [next(iter(engine.submit(request([token], 1)))) for token in range(16)]
+        bad = next((read.shard, read.offset) for read in reads.log if read.shard.startswith("experts-002"))
+        reads.fault = lambda read: "hang" if (read.shard, read.offset) == bad else None
+        events = [next(iter(engine.submit(request([token], 1)))) for token in range(16)]
+        assert engine.status().drives[0].in_flight == 1
+    assert {type(event) for event in events} == {Token, Failed}
+    assert all(event == good or bad[0] in event.detail for event, good in zip(events, healthy, strict=True))
+
+
 def test_cancel_and_close_do_not_wait_for_a_drive_that_hangs(tiny_model, tmp_path, reads):
     with load(tiny_model(), tmp_path, cap=1) as engine:
         reads.fault = lambda read: "hang"
@@ -177,6 +189,26 @@ def test_by_default_a_rotten_copy_is_caught_even_after_a_good_one_was_read(
         eventually(lambda: engine.status().drives[1].shards)
         assert answer(engine, PROMPT, 12)[0] == expected
         assert engine.status().drives[1].failures
+
+
+def test_a_shard_that_is_replaced_is_checked_again(tiny_model, tmp_path, expected):
+    mirror = mirror_of(tiny_model(), tmp_path / "mirror", "experts-001-*")
+    with load(tiny_model(), tmp_path, cap=1, mirrors=(mirror,), disk_weights=(1e-6, 1)) as engine:
+        answer(engine, random_prompt(250), 1, echo=True)
+        for shard in list(mirror.iterdir()):
+            data = shard.read_bytes()
+            shard.with_suffix(".new").write_bytes(data[:4096].ljust(len(data), b"\1"))
+            shard.with_suffix(".new").replace(shard)
+        assert answer(engine, PROMPT, 12)[0] == expected
+        assert engine.status().drives[1].failures
+
+
+def test_a_missing_mirror_folder_costs_one_warning(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "RESCAN_S", 0.001)
+    with structlog.testing.capture_logs() as logs, load(tiny_model(), tmp_path, mirrors=(tmp_path / "typo",)) as engine:
+        answer(engine, PROMPT, 60)
+    (warning,) = (line["event"] for line in logs if line["log_level"] == "warning")
+    assert "typo: No such file or directory" in warning
 
 
 def test_weights_split_the_reads(tiny_model, tmp_path):
