@@ -1,7 +1,9 @@
 """KV saves that are killed, find the disk full, or are damaged afterwards."""
 
 import itertools
+import os
 import random
+import threading
 from functools import partial
 
 import anyio
@@ -11,6 +13,9 @@ from crashes import killed_after, killed_at, small_disk, with_file_limit
 from engines import answer, load, random_prompt
 from saves import PAGE_BYTES, STORE_BYTES, digest_of, page_of, save_pages, save_pages_for_ever, store_in
 from structlog.testing import capture_logs
+
+from colibrid.engine import background
+from colibrid.engine.snapshots import SnapshotStore
 
 
 def whole_pages(folder):
@@ -68,3 +73,29 @@ def test_a_damaged_page_is_computed_again_and_changes_no_answer(tiny_model, tmp_
     pages = sorted((tmp_path / "state" / "kv").iterdir(), key=lambda path: -path.stat().st_mtime_ns)
     damage(pages[2])
     assert [ask(), ask()] == [(expected, 128), (expected, 256)]
+
+
+def test_a_state_drive_that_hangs_costs_one_wait_and_one_warning(tiny_model, tmp_path, monkeypatch):
+    released, stuck, reads = threading.Event(), threading.Event(), []
+
+    async def read(store, digest):
+        reads.append(digest)
+        await anyio.sleep_forever()
+
+    def utime(path, **_):
+        if path.suffix == ".kv":
+            raise FileNotFoundError
+        stuck.set()
+        released.wait(30)
+        stuck.clear()
+
+    monkeypatch.setattr(background, "READ_PATIENCE_S", 0.1)
+    monkeypatch.setattr(SnapshotStore, "read", read)
+    monkeypatch.setattr(os, "utime", utime)
+    with capture_logs() as logs, load(tiny_model(), tmp_path) as engine:
+        answer(engine, random_prompt(300), 1)
+        assert stuck.wait(30)
+        answer(engine, random_prompt(300, 1), 1)
+        assert stuck.is_set() and len(reads) == 1
+        released.set()
+    assert sum(line["log_level"] == "warning" for line in logs) == 1

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
 import anyio
+import structlog
 from anyio.from_thread import start_blocking_portal
 
 from colibrid.engine.pages import Page
@@ -14,9 +15,11 @@ from colibrid.engine.snapshots import SnapshotStore
 from colibrid.experts.history import History
 from colibrid.experts.pipeline import ReadPipeline
 
+log = structlog.get_logger()
+
 HISTORY_EVERY_S = 2.0
 MAX_UNSAVED_PREFIXES = 64
-READ_PATIENCE_S = 10.0
+READ_PATIENCE_S = 2.0  # every request waits meanwhile
 CLOSE_PATIENCE_S = 10.0
 
 
@@ -45,6 +48,7 @@ class _Chore:
 class Background:
     def __init__(self, pipeline: ReadPipeline, history: History | None, snapshots: SnapshotStore | None) -> None:
         self._snapshots = snapshots
+        self._stuck_read: Future[memoryview | None] | None = None
         self._unsaved: deque[Sequence[tuple[bytes, Page]]] = deque(maxlen=MAX_UNSAVED_PREFIXES)
         self._history = _Chore(history.save, HISTORY_EVERY_S) if history else None
         self._prefixes = _Chore(self._save_prefixes, 0)
@@ -66,10 +70,16 @@ class Background:
         self._ask(self._prefixes)
 
     def read_page(self, digest: bytes) -> memoryview | None:
-        if self._snapshots:
-            with suppress(TimeoutError):
-                return self._portal.start_task_soon(self._snapshots.read, digest).result(READ_PATIENCE_S)
-        return None
+        """While a read is stuck, every page is a miss."""
+        if not self._snapshots or (self._stuck_read and not self._stuck_read.done()):
+            return None
+        read, self._stuck_read = self._portal.start_task_soon(self._snapshots.read, digest), None
+        try:
+            return read.result(READ_PATIENCE_S)
+        except TimeoutError:
+            log.warning("the state folder's drive does not answer, so saved prefixes are not used until it does")
+            self._stuck_read = read
+            return None
 
     def close(self) -> None:
         """Finish the saves, within a time limit, since the state folder's drive may hang too."""

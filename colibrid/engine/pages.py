@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from colibrid.engine.sizes import Sizes
 from colibrid.experts.arena import Arena, Slot
@@ -93,6 +94,16 @@ class PagePool:
             if share:
                 self._share(context.pages[index], context.digests[-1], own)
             context.digests.append(extend_digest(context.digests[-1], own))
+
+    def publish(self, context: Context, tokens: Sequence[int]) -> list[tuple[bytes, Page]]:
+        """The shared page at each full page's place, with its digest. Another sequence may have computed it first."""
+        shared = []
+        for index, (before, after) in enumerate(pairwise(context.digests)):
+            if not (page := context.pages[index]).place:
+                self._share(page, before, own := tuple(tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]))
+                page = self._shared[before][own]
+            shared.append((after, page))
+        return shared
 
     def close(self, context: Context, tokens: Sequence[int], *, share: bool) -> None:
         full, rest = divmod(context.length, PAGE_TOKENS)

@@ -83,12 +83,8 @@ def plan_memory(sizes: Sizes, options: Options, machine: Memory, resident: int =
     needed += (floor - least_cap) * sizes.per_cap
     budget = max(budget, needed)
 
-    # Each chunk reads nearly every expert, so a large one is worth a quarter of the memory even when that is short.
-    flexible, least_chunk = budget - fixed, _least_chunk(options, least_ctx)
-    for_chunk = max(flexible - model.family.caps.preferred * sizes.per_cap, flexible // 4)
-    for_chunk = min(for_chunk, budget - needed + sizes.workspace(least_chunk))
-    chunk = max(least_chunk, bisect_right(range(1, (options.chunk or MAX_CHUNK) + 1), for_chunk, key=sizes.workspace))
-    kv_room = flexible - floor * sizes.per_cap - sizes.workspace(chunk)
+    chunk = largest_chunk(sizes, options, budget - fixed, floor)
+    kv_room = budget - fixed - floor * sizes.per_cap - sizes.workspace(chunk)
     ctx = options.ctx or min(model.config.max_position_embeddings, MAX_DEFAULT_CTX, kv_room // sizes.page * PAGE_TOKENS)
     least_cap = floor if elastic else least_cap
     return MemoryPlan(
@@ -104,6 +100,15 @@ def plan_memory(sizes: Sizes, options: Options, machine: Memory, resident: int =
         most_cap=min(options.cap or bank.count, bank.count),
         elastic=elastic,
     )
+
+
+def largest_chunk(sizes: Sizes, options: Options, flexible: int, least_cap: int) -> int:
+    """Each chunk reads nearly every expert, so a large one is worth a quarter of the memory even when that is short."""
+    ctx = _least_ctx(sizes, options)
+    share = max(flexible - sizes.model.family.caps.preferred * sizes.per_cap, flexible // 4)
+    room = min(share, flexible - least_cap * sizes.per_cap - sizes.kv(ctx))
+    fitting = bisect_right(range(1, (options.chunk or MAX_CHUNK) + 1), room, key=sizes.workspace)
+    return max(_least_chunk(options, ctx), fitting)
 
 
 def minimum_budget(sizes: Sizes, options: Options, resident: int = 0) -> int:

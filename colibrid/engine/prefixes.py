@@ -1,6 +1,7 @@
 """Finds the work that a request need not repeat: shared pages, snapshots, and chunks parked by a cancel."""
 
 from dataclasses import dataclass
+from time import monotonic
 
 from colibrid.engine.background import Background
 from colibrid.engine.forward import Pass
@@ -12,6 +13,7 @@ from colibrid.experts.memory import MemoryLedger
 from colibrid.extensions.kernels import PAGE_TOKENS
 
 MAX_PARKED = 4
+PARKED_S = 300.0  # a parked chunk holds memory that experts could use
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +21,7 @@ class Parked:
     tokens: list[int]  # up to the end of the chunk
     context: Context
     chunk: Pass
+    since: float
 
 
 class Prefixes:
@@ -29,6 +32,7 @@ class Prefixes:
         self._background = background
         self._memory = memory
         self._sizes = sizes
+        self._depth = len(sizes.model.network.layers)
         self._parked: list[Parked] = []  # oldest first
 
     def attach(self, member: Generation) -> None:
@@ -38,7 +42,9 @@ class Prefixes:
         self._pages.reuse_full_pages(context, member.tokens, member.wanted)
         for parked in reversed(self._parked):
             start = parked.context.length
-            if context.length <= start <= member.wanted and member.tokens[: len(parked.tokens)] == parked.tokens:
+            worth = start + parked.chunk.size * parked.chunk.layer // self._depth  # in tokens of finished work
+            fits = start <= member.wanted and member.tokens[: len(parked.tokens)] == parked.tokens
+            if fits and context.length <= worth:
                 self._parked.remove(parked)
                 self._pages.close(context, member.tokens, share=False)
                 member.context, member.chunk = parked.context, parked.chunk
@@ -65,18 +71,20 @@ class Prefixes:
         if not context:
             return
         if share:
-            self.save(context)
+            prefix = self._pages.publish(context, member.tokens)
+            if context.length >= MIN_TOKENS and self._background.has_snapshots:
+                self._background.save_prefix(prefix)
         # A chunk that is past its last layer may lack rows that another request wants.
-        if chunk and share and not chunk.spoilt and 0 < chunk.layer < len(self._sizes.model.network.layers):
-            self._parked.append(Parked(member.tokens[: context.length + chunk.size], context, chunk))
+        if chunk and share and not chunk.spoilt and 0 < chunk.layer < self._depth:
+            self._parked.append(Parked(member.tokens[: context.length + chunk.size], context, chunk, monotonic()))
             if len(self._parked) > MAX_PARKED:
                 self.drop_parked()
             return
         self._release(member.tokens, context, chunk, share=share)
 
-    def save(self, context: Context) -> None:
-        if context.length >= MIN_TOKENS and self._background.has_snapshots:
-            self._background.save_prefix(list(zip(context.digests[1:], context.pages, strict=False)))
+    def expire_parked(self) -> None:
+        while self._parked and monotonic() - self._parked[0].since > PARKED_S:
+            self.drop_parked()
 
     def drop_parked(self) -> bool:
         if not self._parked:

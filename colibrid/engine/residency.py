@@ -4,7 +4,7 @@ from time import monotonic
 
 import structlog
 
-from colibrid.engine.plan import MemoryPlan, default_budget
+from colibrid.engine.plan import MemoryPlan, default_budget, largest_chunk
 from colibrid.experts.cache import ExpertCache
 from colibrid.experts.history import History
 from colibrid.experts.machine import available_memory, resident_memory
@@ -24,10 +24,11 @@ class Residency:
         self, plan: MemoryPlan, options: Options, memory: MemoryLedger, cache: ExpertCache, history: History, rss: int
     ) -> None:
         self.idle_timeout_s = IDLE_CHECK_S if plan.elastic else None
+        self.chunk = plan.chunk
         self._plan = plan
         self._memory = memory
         self._cache = cache
-        self._preload = options.prefetch
+        self._options = options
         self._rss_at_start = rss
         self._checked_at = monotonic()
         if options.pin:
@@ -37,12 +38,16 @@ class Residency:
     def follow_the_machine(self) -> None:
         if not self._plan.elastic or monotonic() - self._checked_at < BUSY_CHECK_S:
             return
-        self._checked_at, memory = monotonic(), self._memory
-        target = default_budget(self._rss_at_start, resident_memory() - self._rss_at_start, available_memory())
-        target = max(target, -self._plan.room(0))
+        self._checked_at, memory, plan = monotonic(), self._memory, self._plan
+        try:
+            target = default_budget(self._rss_at_start, resident_memory() - self._rss_at_start, available_memory())
+        except OSError:  # out of file descriptors, for the moment
+            return
+        target = max(target, -plan.room(0))
         if abs(target - memory.budget) > DEAD_BAND * memory.budget:
             grew, memory.budget, before = target > memory.budget, target, len(self._cache)
             memory.make_room(0)
+            self.chunk = largest_chunk(plan.sizes, self._options, target - plan.fixed, plan.least_cap)
             if grew:
                 self._choose_what_to_warm()
             elif released := before - len(self._cache):
@@ -54,5 +59,5 @@ class Residency:
     def _choose_what_to_warm(self) -> None:
         """The experts in recent use, hottest first. If the whole model fits, the others follow."""
         policy = self._cache.policy
-        everything = self._preload and self._cache.capacity >= policy.resident.size
+        everything = self._options.prefetch and self._cache.capacity >= policy.resident.size
         self._cache.warm_with(policy.hottest(unused_too=everything))

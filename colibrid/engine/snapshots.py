@@ -119,7 +119,9 @@ class SnapshotStore:
         try:
             async with aiofiles.open(part, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 await file.writelines((header_of(digest, data), data))
-            os.utime(part, ns=(stamp, stamp))
+            await anyio.to_thread.run_sync(lambda: os.utime(part, ns=(stamp, stamp)), abandon_on_cancel=True)
             await aiofiles.os.replace(part, self._path(digest))
-        finally:
-            part.unlink(missing_ok=True)
+        except OSError:
+            with suppress(OSError):
+                await aiofiles.os.remove(part)
+            raise

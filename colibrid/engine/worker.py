@@ -64,6 +64,7 @@ class Worker:
             self._take_messages()
             if self.closing and not self.live:
                 return
+            self._parts.prefixes.expire_parked()
             residency.follow_the_machine()
             self._rebalance()
             if runnable := [member for member in self._scheduler.running if not member.paused]:
@@ -91,7 +92,7 @@ class Worker:
 
     def _demand(self, member: Generation, arriving: bool) -> int:
         kv = self._sizes.kv(len(member.tokens) + arriving * min(GROWTH_TOKENS, member.max_tokens - member.emitted))
-        chunk = member.chunk.size if member.chunk else min(member.uncomputed, self._parts.plan.chunk)
+        chunk = member.chunk.size if member.chunk else min(member.uncomputed, self._parts.residency.chunk)
         return kv + (self._sizes.workspace(chunk) if chunk > 1 else 0)
 
     def _rebalance(self) -> None:
@@ -195,7 +196,7 @@ class Worker:
         """Chunks are even, since a small last one would still read most experts."""
         parts, context = self._parts, member.context
         assert context
-        chunks = -(-member.uncomputed // min(parts.plan.chunk, member.request.chunk or parts.plan.chunk))
+        chunks = -(-member.uncomputed // min(parts.residency.chunk, member.request.chunk or member.uncomputed))
         start, size = context.length, -(-member.uncomputed // chunks)
         parts.pages.grow(context, start + size)
         parts.memory.make_room(self._sizes.workspace(size))

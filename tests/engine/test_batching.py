@@ -9,6 +9,7 @@ from engines import answer, finish, load, logits_of, random_prompt, request
 from tiny import FAMILIES, draw_weights, write_checkpoint
 from wire import eventually
 
+from colibrid.engine import prefixes
 from colibrid.engine.forward import Forward
 from colibrid.engine.request import Done, Echo, Failed, Progress, Refused, Sampling
 from colibrid.extensions import kernels
@@ -107,9 +108,31 @@ def test_a_cancel_takes_effect_within_a_layer_and_a_retry_resumes(tiny_model, tm
         assert list(job)[-2:] == [Progress(900 * 2 // depth, 900), Failed("CANCELLED")]
         assert layers.sizes == [900, 900]
         layers.before = lambda work: None
-        answer(engine, random_prompt(300, 1))  # uses the shared scratch meanwhile
+        answer(engine, prompt[:64] + random_prompt(300, 1))  # uses the shared scratch, and caches the first page
         assert answer(engine, retry, sampling=SEEDED)[0] == expected
         assert layers.sizes.count(900) == depth and engine.status().memory.prefill == 0
+
+
+def test_a_cancelled_prompt_that_nobody_retries_gives_its_memory_back(tiny_model, tmp_path, layers, monkeypatch):
+    with load(tiny_model(), tmp_path, cap=2) as engine:
+        submitted = threading.Event()
+        layers.before = lambda work: submitted.wait() and job.cancel()
+        job = engine.submit(request(random_prompt(900)))
+        submitted.set()
+        assert list(job) == [Failed("CANCELLED")] and engine.status().memory.prefill > 0
+        monkeypatch.setattr(prefixes, "PARKED_S", 0)
+        answer(engine, [1])
+        assert engine.status().memory.prefill == 0
+
+
+def test_a_prefix_whose_start_was_computed_twice_is_saved_whole(tiny_model, tmp_path, layers):
+    start = random_prompt(128)
+    short, long = start + random_prompt(10, 1), start + random_prompt(900, 2)
+    with load(tiny_model(), tmp_path) as engine:
+        for job in layers.submit_together(engine, [request(short, 1), request(long, 1)]):
+            finish(job)
+    with load(tiny_model(), tmp_path) as engine:
+        assert answer(engine, long, 1)[1].cached_tokens == 1024
 
 
 def test_stop_ends_a_request_within_a_layer_and_leaves_its_batch_whole(tiny_model, tmp_path, layers):

@@ -1,9 +1,11 @@
 """The memory plan, and whether a running daemon keeps to it."""
 
+import errno
 import json
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from daemon import COLIBRID, model_arguments, running_daemon
@@ -131,7 +133,16 @@ def test_the_cache_follows_the_machine_s_free_memory_and_the_answer_stays(tiny_m
             squeeze.setattr(residency, "default_budget", lambda *_: 0)
             eventually(lambda: engine.status().resident == 3 * engine.parts.plan.least_cap < 3 * EXPERTS)
             assert finish(job)[0] == expected
+            assert answer(engine, random_prompt(1024, 1), 1)[1].profile.forwards == 4
         eventually(lambda: engine.status().resident == 3 * EXPERTS)
+        assert answer(engine, random_prompt(1024, 2), 1)[1].profile.forwards == 1
+
+
+def test_a_moment_without_file_descriptors_does_not_stop_the_engine(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(residency, "BUSY_CHECK_S", 0)
+    monkeypatch.setattr(residency, "available_memory", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
+    with load(tiny_model(), tmp_path) as engine:
+        assert answer(engine, [1], 4)[1].emitted == 4 and residency.available_memory.called
 
 
 def test_a_history_makes_the_first_answer_after_a_restart_warm(tiny_model, tmp_path):
