@@ -62,7 +62,7 @@ class JsonList:
     tags = openers
 
     def parse(self, body: str) -> list[ToolCall]:
-        calls = _decode(body)
+        calls = _decode(_without_surplus_closers(body))
         return [_json_call(call) for call in (calls if isinstance(calls, list) and calls else [calls])]
 
     def grammar(self, tools: Sequence[Tool], *, single: bool) -> str:
@@ -167,6 +167,23 @@ def _decode(text: str) -> Any:
         return msgspec.json.decode(text.encode())
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from error
+
+
+def _without_surplus_closers(text: str) -> str:
+    """Granite often closes a call once too often. Brackets inside a call are left as they are."""
+    expected: list[str] = []
+
+    def kept(match: re.Match[str]) -> str:
+        token = match[0]
+        if token in ("[", "{"):
+            expected.append("]" if token == "[" else "}")
+        elif expected[-1:] == [token]:
+            expected.pop()
+        elif token in ("]", "}") and expected in ([], ["]"]):
+            return ""
+        return token
+
+    return re.sub(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', kept, text)
 
 
 def _json_call(call: object) -> ToolCall:

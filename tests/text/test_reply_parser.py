@@ -115,6 +115,13 @@ def test_granite_may_open_a_call_with_the_plain_tag():
     assert parse(GRANITE, reply) == parse(GRANITE, [reply]) == [ToolCall("f", {"text": "<|tool_call|>"})]
 
 
+@pytest.mark.parametrize("layout", ["[@}]", "[@]]", "[@}} ]}\n", "@}", "[@}, @}]"])
+def test_granite_may_close_a_call_too_often(layout):
+    arguments = {"text": '"}]\\', "items": [{}]}
+    reply = "<tool_call>" + layout.replace("@", json.dumps({"arguments": arguments, "name": "f"}))
+    assert parse(GRANITE, reply) == parse(GRANITE, [reply]) == [ToolCall("f", arguments)] * layout.count("@")
+
+
 def test_glm_calls_may_be_laid_out_in_lines():
     reply = (
         "\n<tool_call>f\n<arg_key>count</arg_key>\n<arg_value>3</arg_value>\n</tool_call>\n<tool_call>g\n</tool_call>"
@@ -133,6 +140,8 @@ def test_a_call_cut_off_anywhere_comes_out_as_text(syntax):
     ("syntax", "reply"),
     [
         (GRANITE, "<|tool_call|>[]"),
+        (GRANITE, '<|tool_call|>[{"name": "f", "arguments": {"items": [1}]}}]'),
+        (GRANITE, '<|tool_call|>[{"name": "f", "arguments": {"count": 1}}, "text": "x"}}]'),
         (GRANITE, "<|tool_call|>" + "[" * 100_000),
         (QWEN, '<tool_call>{"name": 1}</tool_call> after'),
         (QWEN, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
@@ -141,7 +150,7 @@ def test_a_call_cut_off_anywhere_comes_out_as_text(syntax):
         (GLM, "<tool_call>f<arg_key></tool_call>"),
         (GLM, "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value><arg_key></tool_call>"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_malformed_call_comes_out_as_text(syntax, reply):
     assert parse(syntax, [reply]) == [Text(reply)]
