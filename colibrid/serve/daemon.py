@@ -1,6 +1,7 @@
 """The daemon's life: claim its addresses, load the model, serve, drain, save."""
 
 import os
+import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -47,6 +48,8 @@ class DaemonSettings:
 
 def run_daemon(load: Loader, settings: DaemonSettings) -> int:
     """Return an exit status. Threads may be left waiting, so the caller must exit without joining them."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # shards and clients can pass the usual 1,024
 
     async def run() -> int:
         return await _Daemon(settings).run(load)

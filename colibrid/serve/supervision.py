@@ -34,7 +34,10 @@ class LoadReporter:
 
 
 def describe(engine: Engine) -> str:
-    status = engine.status()
+    try:
+        status = engine.status()
+    except OSError as error:  # it reads /proc, which takes a free descriptor
+        return f"serving {engine.name}: {error.strerror}"
     return f"serving {status.model}: {len(status.requests)} requests in progress, {status.totals.finished} answered"
 
 

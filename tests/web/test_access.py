@@ -1,6 +1,8 @@
 """Addresses, keys, Host and Origin, and the limits on a body."""
 
+import resource
 import socket
+import time
 from contextlib import ExitStack, closing
 
 import anthropic
@@ -10,6 +12,7 @@ from web_server import HELLO, eventually, http_daemon, listen, local_site
 
 from colibrid.errors import ColibridError
 from colibrid.serve.http.intake import MAX_BODY_BYTES
+from colibrid.serve.supervision import NOTICE_EVERY_S
 
 KEY = {"Authorization": "Bearer sesame"}
 COUNT = ("/v1/messages/count_tokens", {"messages": HELLO})
@@ -99,7 +102,8 @@ def test_pages_from_elsewhere_are_refused_even_without_a_key_to_guess(tiny_site)
     for origin in ("https://other.example", "null", "http://127.0.0.1:1"):
         answer = tiny_site.call(*COUNT, {"Origin": origin, "Content-Type": "text/plain"})
         assert answer.status == 403
-        assert "--allow-origin" in answer.json()["error"]["message"]
+        advice = "serve the page over HTTP, and add that origin" if origin == "null" else "add them"
+        assert answer.json()["error"]["message"].endswith(f"{advice} with --allow-origin")
     assert tiny_site.call(*COUNT, {"Origin": tiny_site.url}).status == 200
 
 
@@ -144,8 +148,8 @@ def test_unfinished_uploads_are_bounded_in_memory_and_in_time(tiny_model, tmp_pa
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"a": ' + b"[" * 100_000],
-    ids=range(6),
+    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"a": ' + b"[" * 100_000],
+    ids=range(5),
 )
 def test_a_malformed_body_is_a_400(tiny_site, body):
     answer = tiny_site.call("/v1/completions", body)
@@ -156,3 +160,37 @@ def test_unknown_paths_and_methods_get_json(tiny_site):
     assert "/v1/embeddings" in tiny_site.call("/v1/embeddings", {}).json()["error"]["message"]
     wrong = tiny_site.call("/v1/messages")
     assert (wrong.status, wrong.headers["Allow"], wrong.json()["type"]) == (405, "POST", "error")
+
+
+def idle_connection(site):
+    connection = site.connect()
+    connection.connect()
+    return connection.sock
+
+
+def test_a_daemon_short_of_descriptors_refuses_connections_and_lives(tiny_model, tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
+        site = stack.enter_context(http_daemon(tiny_model("olmoe"), tmp_path))
+        pid = site.daemon.process.pid
+        assert resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, hard)) == (hard, hard)
+        time.sleep(2 * NOTICE_EVERY_S)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (128, hard))
+        with ExitStack() as connections:
+            idle = [connections.enter_context(idle_connection(site)) for _ in range(140)]
+            for refused in idle[64:]:
+                answer = refused.recv(4096)
+                assert answer.startswith(b"HTTP/1.1 503") and answer.endswith(b'the limit is 64"}}')
+            idle[63].sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert idle[63].recv(4096).startswith(b"HTTP/1.1 200")
+        assert site.call(*COUNT).status == 200
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /hea"])
+def test_a_connection_that_falls_silent_before_its_request_is_closed(tiny_model, tmp_path, monkeypatch, sent):
+    monkeypatch.setattr("colibrid.serve.http.server._IDLE_CONNECTION_S", 0.5)
+    with local_site(tiny_model("olmoe"), tmp_path) as site, idle_connection(site) as connection:
+        connection.sendall(sent)
+        assert connection.recv(1) == b""

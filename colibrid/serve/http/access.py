@@ -28,7 +28,9 @@ class Access:
         if host is not None and not (_is_address(name := _host_name(host)) or {name, ANY} & self._hosts):
             raise Problem(f"the host name {host!r} is not allowed; add it with --allow-host", status=403)
         if origin is not None and origin.partition("://")[2] != host and not {origin, ANY} & set(self.origins):
-            raise Problem(f"pages from {origin!r} are not allowed; add them with --allow-origin", status=403)
+            # Any site can make a page whose origin is null, so that one cannot be allowed by name.
+            advice = "serve the page over HTTP, and add that origin" if origin == "null" else "add them"
+            raise Problem(f"pages from {origin!r} are not allowed; {advice} with --allow-origin", status=403)
 
     def check_key(self, headers: Headers) -> None:
         if self._api_key is None:

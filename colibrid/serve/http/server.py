@@ -1,6 +1,9 @@
 """The HTTP listener: its address, and uvicorn on the daemon's own event loop."""
 
+import asyncio
 import ipaddress
+import json
+import resource
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,12 +11,15 @@ from contextlib import contextmanager
 import anyio
 import structlog
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from colibrid.engine.engine import Engine
 from colibrid.errors import SettingError, StorageError
 from colibrid.serve.http.access import Access
 from colibrid.serve.http.app import build_app
+from colibrid.serve.http.problem import RETRY_AFTER_S
 
+MAX_CONNECTIONS = 512
 _IDLE_CONNECTION_S = 75  # longer than clients and proxies keep theirs, so that they close first
 
 log = structlog.get_logger()
@@ -57,7 +63,7 @@ class HttpListener:
         """Accept until `stopping` is set, then return once every request has ended. Cancelling drops them."""
         config = uvicorn.Config(
             build_app(engine, self._access),
-            http="h11",
+            http=_BoundedConnection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -83,6 +89,38 @@ class HttpListener:
 
     def close(self) -> None:
         self._socket.close()
+
+
+class _BoundedConnection(H11Protocol):
+    """uvicorn's own limit and idle timer wait for a whole request, so a silent client would escape both."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # The other half is for shards and the socket's clients.
+        limit = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        if len(self.connections) > limit:
+            transport.write(_refusal(limit))
+            transport.close()
+        else:
+            self._time_silence()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._time_silence()
+
+    def _time_silence(self) -> None:
+        if self.timeout_keep_alive_task is None and (self.cycle is None or self.cycle.response_complete):
+            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+
+def _refusal(limit: int) -> bytes:
+    """Sent before the request is read, so in a shape that both APIs' clients take."""
+    error = {"type": "overloaded_error", "message": f"too many connections: the limit is {limit}"}
+    body = json.dumps({"type": "error", "error": error})
+    return (
+        f"HTTP/1.1 503 Service Unavailable\r\nRetry-After: {RETRY_AFTER_S}\r\nConnection: close\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    ).encode()
 
 
 class _EmbeddedServer(uvicorn.Server):
