@@ -69,6 +69,7 @@ def test_what_a_coding_agent_sends_changes_nothing(client):
         output_config={"effort": "high"},
         betas=["interleaved-thinking-2025-05-14"],
         tools=[],
+        tool_choice={"type": "auto", "disable_parallel_tool_use": None},
         extra_body=GREEDY,
     )
     assert ornate.content[0].text == create(client, system="Be brief.").content[0].text
@@ -100,10 +101,7 @@ def test_a_prompt_that_is_too_long_can_be_counted_but_not_run(client):
         ({"max_tokens": None}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image"),
-        (
-            {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": [{"type": "document"}]}]}]},
-            "document",
-        ),
+        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "document"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
     ],

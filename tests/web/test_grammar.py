@@ -115,10 +115,20 @@ def test_with_a_schema_and_tools_the_reply_is_one_or_the_other(tokenizer, syntax
 
 
 @pytest.mark.parametrize("syntax", [GRANITE, QWEN, GLM])
-def test_a_keyword_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(tokenizer, syntax):
-    schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+@pytest.mark.parametrize(
+    ("tags", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, r'"uniqueItems"\]$'),
+        ({"type": "array", "items": {"type": "string", "pattern": "^(?!a)b+$"}}, "look-ahead.* is not supported$"),
+        ({"type": "array", "items": {"anyOf": [{"type": "string", "pattern": r"\bx"}]}}, "lookarounds"),
+        ({"type": "object", "patternProperties": {"(?!a)b": {}}}, "look-ahead"),
+    ],
+)
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(tokenizer, syntax, tags, cause):
+    schema = {"type": "object", "properties": {"tags": tags}}
+    constrain(tokenizer, Shape(tools=[Tool("f", schema), *TOOLS]), syntax, Stage.ANSWER)
     constrain(tokenizer, Shape(tools=[Tool("f", schema)], must_call=True), syntax, Stage.ANSWER)
-    with pytest.raises(Problem, match="uniqueItems"):
+    with pytest.raises(Problem, match=cause):
         constrain(tokenizer, Shape(tools=[Tool("f", schema, strict=True)], must_call=True), syntax, Stage.ANSWER)
 
 
@@ -127,3 +137,10 @@ def test_a_malformed_schema_is_refused(tokenizer, syntax):
     schema = {"required": 1, "properties": {"a": {"type": "word"}, "b": True}}
     with pytest.raises(Problem, match="schema"):
         constrain(tokenizer, Shape(tools=[Tool("f", schema)], must_call=True), syntax, Stage.ANSWER)
+
+
+def test_a_loose_tool_keeps_the_patterns_that_can_be_enforced(tokenizer):
+    properties = {"pattern": {"type": "string", "pattern": "^[ab]$"}, "other": {"type": "string", "pattern": "(?=a)"}}
+    tool = Tool("f", NO_ARGUMENTS | {"properties": properties, "required": ["pattern"]})
+    replies = random_replies(tokenizer, Shape(tools=[tool], must_call=True), GRANITE, Stage.ANSWER)
+    assert {call.arguments["pattern"] for reply in replies for call in reply.calls} == {"a", "b"}

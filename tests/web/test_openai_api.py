@@ -52,8 +52,8 @@ def test_models(client):
     [model] = client.models.list()
     assert "olmoe" in model.id
     assert client.models.retrieve(model.id).max_model_len == 2048
-    with pytest.raises(openai.NotFoundError, match=model.id):
-        client.models.retrieve("org/other")
+    assert client.models.retrieve("org/other") == model
+    assert client.get("/models/", cast_to=object) == client.get("/models", cast_to=object)
 
 
 def test_a_cut_off_answer_says_length(client):
@@ -62,9 +62,10 @@ def test_a_cut_off_answer_says_length(client):
     assert answer.usage.total_tokens == answer.usage.prompt_tokens + 7
 
 
-def test_a_huge_max_tokens_ends_with_the_context(client):
+@pytest.mark.parametrize("max_tokens", [10**30, -1])
+def test_a_huge_max_tokens_ends_with_the_context(client, max_tokens):
     answer = client.completions.create(
-        model="any", prompt=[5] * 2040, max_tokens=10**30, extra_body={"ignore_eos": True}
+        model="any", prompt=[5] * 2020, max_tokens=max_tokens, extra_body={"ignore_eos": True}
     )
     assert answer.choices[0].finish_reason == "length"
     assert 2047 <= answer.usage.total_tokens <= 2049
@@ -93,7 +94,10 @@ def test_a_stop_string_that_spans_tokens_ends_both_alike(client):
 
 def test_seeds(client):
     assert said(client, temperature=1, seed=-5) == said(client, temperature=1, seed=-5)
-    assert len({said(client, temperature=1, **seed) for seed in ({"seed": 5}, {"seed": 6}, {}, {})}) == 4
+    assert (
+        len({said(client, temperature=1, **seed) for seed in ({"seed": 5}, {"seed": 6}, {}, {}, *[{"seed": -1}] * 2)})
+        == 6
+    )
 
 
 @pytest.mark.parametrize("knob", [{"top_k": 1}, {"top_p": 1e-9}, {"top_p": 0}, {"min_p": 1}])
@@ -132,7 +136,11 @@ def test_logprobs(client):
 
 
 def test_content_in_parts_and_what_chat_apps_add_change_nothing(client):
-    parts = [{"type": "text", "text": "Hel", "cache_control": {"type": "ephemeral"}}, {"type": "text", "text": "lo"}]
+    parts = [
+        {"type": "text", "text": "Hel", "cache_control": {"type": "ephemeral"}},
+        {"type": "text", "text": "l", "refusal": None},
+    ]
+    parts.append({"type": "input_text", "text": "o"})
     extras = {
         "user": "u",
         "metadata": {"chat_id": "1"},
@@ -141,6 +149,9 @@ def test_content_in_parts_and_what_chat_apps_add_change_nothing(client):
         "logit_bias": {},
         "tools": [],
         "stop": None,
+        "top_n_sigma": 0,
+        "function_call": "auto",
+        "response_format": {"type": None},
     }
     plain = [{"role": "system", "content": "Be brief."}, *HELLO]
     ornate = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts, "name": "ann"}]
@@ -173,8 +184,11 @@ def test_a_schema_is_enforced_on_a_model_that_only_babbles(client):
         "required": ["name", "age"],
         "additionalProperties": False,
     }
-    form = {"type": "json_schema", "json_schema": {"name": "person", "schema": schema}}
-    for seed in range(3):
+    named = {"json_schema": {"name": "person", "schema": schema}}
+    forms = [
+        {"type": kind, **place} for kind in ("json_schema", "json_object") for place in (named, {"schema": schema})
+    ]
+    for seed, form in enumerate(forms):
         answer = chat(
             client, max_tokens=200, temperature=1, seed=seed, response_format=form, extra_body={"ignore_eos": False}
         )
@@ -222,6 +236,7 @@ def test_overflow_is_a_400_with_both_counts(client):
         ({"logit_bias": {"5": 10}}, "logit_bias"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"mirostat": 2}, "mirostat"),
+        ({"mirostat_mode": 2}, "mirostat_mode"),
         ({"tools": [WEATHER]}, "tools are not supported"),
         ({"tools": [{"type": "custom", "custom": {}}]}, r"tools\[0\]"),
         ({"tool_choice": "required"}, "no tools"),
@@ -237,7 +252,7 @@ def test_overflow_is_a_400_with_both_counts(client):
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
-            "arguments",
+            r"messages\[0\]: the arguments",
         ),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ({"response_format": {"type": "json_schema"}}, "needs a json_schema"),
@@ -258,3 +273,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, fields, named):
 def test_bad_prompts_are_refused(client, prompt, named):
     with pytest.raises(openai.BadRequestError, match=named):
         client.completions.create(model="any", prompt=prompt)
+
+
+def test_half_a_surrogate_pair_becomes_a_replacement_character(tiny_site):
+    answer = tiny_site.call("/v1/completions", {"prompt": "\ude00😀\\ud83d\ud83d", "echo": True, "max_tokens": 0})
+    assert answer.json()["choices"][0]["text"] == "\ufffd😀\\ud83d\ufffd"

@@ -91,6 +91,26 @@ def test_both_apis_show_the_template_the_same_history(reasoning_site, prompts):
     assert "Look it up." in expected and expected.index("celsius") < expected.index("snow")
 
 
+@pytest.mark.parametrize(("spelt", "meant"), [("null", {}), (" ", {}), ({"city": None}, {"city": None})])
+def test_an_awkward_history_is_shown_as_well_as_it_can_be(reasoning_site, prompts, spelt, meant):
+    def history(arguments, result):
+        call = CALL | {"function": {"name": "get_weather", "arguments": arguments}}
+        return [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, RESULT | {"content": result}]
+
+    messages = history(spelt, [{"type": "text", "text": "See "}, {"type": "image_url", "image_url": {}}])
+    reasoning_site.openai().chat.completions.create(model="any", max_tokens=1, messages=messages)
+    assert prompts == [
+        reasoning_site.engine.chat.render(history(meant, "See [image_url left out: the model reads text only]"))
+    ]
+
+
+def test_a_tool_result_that_is_not_text_becomes_a_note(reasoning_site, prompts):
+    content = [{"type": "image", "source": {}}, {"type": "tool_reference", "tool_name": "dim"}]
+    messages = [QUESTION, {"role": "user", "content": [{"type": "tool_result", "content": content}]}]
+    reasoning_site.anthropic().messages.create(model="any", max_tokens=1, messages=messages)
+    assert "[image left out: the model reads text only][tool: dim]" in prompts[0]
+
+
 def test_tool_choice_none_hides_the_tools(reasoning_site, prompts):
     for choice in ("auto", "none"):
         reasoning_site.openai().chat.completions.create(
@@ -106,6 +126,8 @@ def test_tool_choice_none_hides_the_tools(reasoning_site, prompts):
         ({"reasoning_effort": "low"}, False),
         ({"reasoning_effort": "none"}, True),
         ({"enable_thinking": False}, True),
+        ({"think": False}, True),
+        ({"think": "low"}, False),
         ({"reasoning": {"enabled": False}}, True),
         ({"thinking": {"type": "disabled"}}, True),
         ({"chat_template_kwargs": {"enable_thinking": False}}, True),

@@ -8,7 +8,7 @@ import msgspec
 from colibrid.families.calls import Message, Tool
 from colibrid.serve.http.anthropic import MessageWording
 from colibrid.serve.http.delivery import Exchange, Json
-from colibrid.serve.http.fields import Knobs, Stops, ToolName, only_text, read_body, tools_named
+from colibrid.serve.http.fields import Knobs, Stops, ToolName, left_out, only_text, read_body, tools_named
 from colibrid.serve.http.grammar import Shape
 from colibrid.serve.http.problem import Problem
 from colibrid.serve.http.prompting import Conversation, Limits, Prompter
@@ -28,6 +28,7 @@ class _Block(msgspec.Struct):
     name: str = ""
     input: dict[str, Any] = msgspec.field(default_factory=dict)
     tool_use_id: str = ""
+    tool_name: str = ""
     content: "str | list[_Block] | None" = None
 
 
@@ -138,9 +139,16 @@ def _turns(message: _Message) -> Iterator[Message]:
     said = [block for block in blocks if block.type != "tool_result"]
     for block in blocks:
         if block.type == "tool_result":
-            yield {"role": "tool", "content": _text(_blocks(block.content or "")), "tool_call_id": block.tool_use_id}
+            result = "".join(map(_result_text, _blocks(block.content or "")))
+            yield {"role": "tool", "content": result, "tool_call_id": block.tool_use_id}
     if said or not blocks:
         yield {"role": message.role, "content": _text(said)}
+
+
+def _result_text(block: _Block) -> str:
+    if block.type == "tool_reference":
+        return f"[tool: {block.tool_name}]"
+    return block.text if block.type == "text" else left_out(block.type)
 
 
 def _assistant_turn(blocks: list[_Block]) -> Message:

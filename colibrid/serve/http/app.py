@@ -38,6 +38,7 @@ def build_app(engine: Engine, access: Access) -> Starlette:
         Route("/v1/messages", api.generating(anthropic_messages.exchange), methods=["POST"]),
         Route("/v1/messages/count_tokens", api.count_tokens, methods=["POST"]),
         Route("/v1/models", api.models),
+        Route("/v1/models/", api.models),
         Route("/v1/models/{name:path}", api.model),
         Route("/health", monitoring.health),
         Route("/metrics", monitoring.prometheus),
@@ -110,8 +111,6 @@ class _Api:
         return json_response(listing(self._card(request)))
 
     async def model(self, request: Request) -> Response:
-        if request.path_params["name"] != self._engine.name:
-            raise Problem(f"this daemon serves only {self._engine.name}", status=404, code="model_not_found")
         return json_response(self._card(request))
 
     async def refuse(self, request: Request, error: Exception) -> Response:

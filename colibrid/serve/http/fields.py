@@ -1,5 +1,7 @@
 """Reading a request's JSON, and the parameters that mean the same in every API."""
 
+import re
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -20,7 +22,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # OpenAI
     "audio": (),
     "best_of": (1,),
-    "function_call": ("none",),
+    "function_call": ("none", "auto"),
     "functions": (),
     "logit_bias": (),
     "modalities": (["text"],),
@@ -50,18 +52,21 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "min_tokens": (0,),
     "mirostat": (0,),
+    "mirostat_mode": (0,),
     "n_predict": (-1,),
     "stop_token_ids": (),
     "structured_outputs": (),
     "tfs_z": (1,),
     "top_a": (0,),
-    "top_n_sigma": (-1,),
+    "top_n_sigma": (-1, 0),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "xtc_probability": (0,),
 }
 _ASKED_FOR_WHEN_EMPTY = ("web_search_options",)
+_VERBATIM = ("arguments", "chat_template_kwargs", "input", "input_schema", "parameters", "schema")  # null is data there
+_SURROGATE_ESCAPE = re.compile(rb"(?i)\\(?:\\|ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(?P<lone>ud[89a-f][\da-f]{2}))")
 
 
 class Knobs(msgspec.Struct, kw_only=True):
@@ -82,15 +87,32 @@ class Knobs(msgspec.Struct, kw_only=True):
 
 def read_body(body: bytes, kind: type[T]) -> T:
     try:
-        fields = msgspec.json.decode(body, type=dict[str, Any])
+        fields = _without_nulls(decode_json(body, dict[str, Any]))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Problem(f"the body must be a JSON object: {error}") from error
-    fields = {name: value for name, value in fields.items() if value is not None}
+    for name in ("max_tokens", "max_completion_tokens"):
+        if fields.get(name) == -1:  # llama.cpp's "no limit"
+            fields[name] = sys.maxsize
     for name, value in fields.items():
         neutral = name not in _UNSUPPORTED or value in _UNSUPPORTED[name]
         if not neutral and (value not in ("", [], {}) or name in _ASKED_FOR_WHEN_EMPTY):
             raise Problem(f"{name} is not supported", code="unsupported_parameter", param=name)
     return convert(fields, kind)
+
+
+def decode_json(text: bytes, kind: type[T]) -> T:
+    """Half a surrogate pair, which JavaScript leaves when it cuts a string inside an emoji, becomes U+FFFD."""
+    mended = _SURROGATE_ESCAPE.sub(lambda escape: rb"\ufffd" if escape["lone"] else escape[0], text)
+    return msgspec.json.decode(mended, type=kind)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Many clients write null for a field that they have not set."""
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {key: item if key in _VERBATIM else _without_nulls(item) for key, item in value.items() if item is not None}
 
 
 def convert(value: object, kind: type[T], within: str = "") -> T:
@@ -105,6 +127,11 @@ def convert(value: object, kind: type[T], within: str = "") -> T:
 
 def only_text(kind: str) -> Problem:
     return Problem(f"content of type {kind} is not supported: the model reads text only", param="messages")
+
+
+def left_out(kind: str) -> str:
+    """Stands for what a tool returned. An agent resends its history, so a refusal would end the conversation."""
+    return f"[{kind} left out: the model reads text only]"
 
 
 def tools_named(tools: Sequence[Tool], names: Sequence[str]) -> list[Tool]:

@@ -4,7 +4,8 @@ import json
 import re
 import threading
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import llguidance
 import numpy as np
@@ -45,7 +46,8 @@ def reply_grammar(shape: Shape, syntax: ChatSyntax, stage: Stage) -> str:
     if calls:
         opener = "(" + " | ".join(map(json.dumps, calls.openers)) + ")"
         more = f" (GAP? {opener} call)*" if calls.closer and not shape.single_call else ""
-        rules += [f"calls: call{more}", calls.grammar(shape.tools, single=shape.single_call)]
+        tools = [tool if tool.strict else replace(tool, parameters=_loosened(tool.parameters)) for tool in shape.tools]
+        rules += [f"calls: call{more}", calls.grammar(tools, single=shape.single_call)]
     if shape.must_call or shape.schema is not None:
         if calls:
             bodies.append(f"{gap}{opener} calls")
@@ -68,6 +70,25 @@ def reply_grammar(shape: Shape, syntax: ChatSyntax, stage: Stage) -> str:
     return "\n".join(rules)
 
 
+def _loosened(node: Any) -> Any:
+    """A schema less the regexes that llguidance lacks, which even its lenient mode refuses."""
+    if isinstance(node, list):
+        return [_loosened(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    skipped = []
+    if isinstance(pattern := node.get("pattern"), str) and not _compiles(pattern):
+        skipped += ["pattern"]
+    if isinstance(patterns := node.get("patternProperties"), dict) and not all(map(_compiles, patterns)):
+        skipped += ["patternProperties", "additionalProperties"]  # alone, the second would forbid those properties
+    return {key: _loosened(value) for key, value in node.items() if key not in skipped}
+
+
+def _compiles(pattern: str) -> bool:
+    rule = json_rule({"type": "string", "pattern": pattern}, strict=False)
+    return not llguidance.LLMatcher.validate_grammar(f"start: {rule}")
+
+
 def _opening(syntax: ChatSyntax) -> str:
     return r"\n?" + re.escape(syntax.think_open).replace("/", r"\/")
 
@@ -87,7 +108,7 @@ class GrammarConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"the schema cannot be enforced: {_first_line(self._matcher.get_error())}")
+            raise ValueError(f"the schema cannot be enforced: {_cause(self._matcher.get_error())}")
 
 
 class GrammarCompiler:
@@ -108,7 +129,7 @@ class GrammarCompiler:
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits)
         if matcher.is_error():
-            raise Problem(f"the schema cannot be enforced: {_first_line(matcher.get_error())}", code="invalid_schema")
+            raise Problem(f"the schema cannot be enforced: {_cause(matcher.get_error())}", code="invalid_schema")
         return GrammarConstraint(matcher)
 
     def _build_index(self) -> llguidance.LLTokenizer:
@@ -137,5 +158,7 @@ class _Vocabulary:
         return ids if self._controls.isdisjoint(ids) else self._tokenizer.encode_pieces(list(text))
 
 
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]
+def _cause(error: str) -> str:
+    """On one line, without the listing of the grammar or the parser's state that llguidance appends."""
+    message = re.split(r"\n(?: *\d+ \||<)", error, maxsplit=1)[0]
+    return " ".join(line.strip() for line in message.splitlines() if line.strip(" ^"))

@@ -31,6 +31,7 @@ class NamedSchema(msgspec.Struct):
 class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp's place for it
 
 
 class Body(Knobs, kw_only=True):
@@ -44,11 +45,15 @@ class Body(Knobs, kw_only=True):
 
     @property
     def schema(self) -> Schema | None:
-        if self.response_format.type != "json_schema":
-            return {"type": "object"} if self.response_format.type == "json_object" else None
-        if self.response_format.json_schema is None:
+        form = self.response_format
+        if form.type == "text":
+            return None
+        schema = form.json_schema.schema if form.json_schema else form.schema
+        if form.type == "json_object":
+            return schema or {"type": "object"}
+        if schema is None:
             raise Problem("response_format of type json_schema needs a json_schema", param="response_format")
-        return self.response_format.json_schema.schema
+        return schema
 
 
 class Envelope(ABC):

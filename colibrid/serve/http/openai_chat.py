@@ -8,7 +8,7 @@ import msgspec
 
 from colibrid.families.calls import Message, Tool, ToolCall
 from colibrid.serve.http.delivery import Exchange, Json
-from colibrid.serve.http.fields import ToolName, convert, only_text, read_body, tools_named
+from colibrid.serve.http.fields import ToolName, convert, decode_json, left_out, only_text, read_body, tools_named
 from colibrid.serve.http.grammar import Shape
 from colibrid.serve.http.openai import Alternatives, Body, Envelope, token_text
 from colibrid.serve.http.problem import Problem
@@ -17,6 +17,7 @@ from colibrid.serve.http.reply import Piece
 
 _Length = Annotated[int, msgspec.Meta(ge=1)]
 _Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
 class _Part(msgspec.Struct):
@@ -94,6 +95,7 @@ class _ChatBody(Body, kw_only=True):
     reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
     thinking: _Thinking | None = None
     enable_thinking: bool | None = None
+    think: bool | _Effort | None = None
 
 
 def exchange(prompter: Prompter, raw: bytes) -> Exchange:
@@ -102,9 +104,9 @@ def exchange(prompter: Prompter, raw: bytes) -> Exchange:
         raise Problem("top_logprobs needs logprobs to be true", param="top_logprobs")
     shape = _shape(body)
     usable = {tool.name for tool in shape.tools}
-    effort = body.reasoning_effort or body.reasoning.effort
+    effort = body.reasoning_effort or body.reasoning.effort or (body.think if isinstance(body.think, str) else None)
     conversation = Conversation(
-        messages=[_message(message) for message in body.messages],
+        messages=[_message(message, f"messages[{index}]") for index, message in enumerate(body.messages)],
         # A forced call keeps every tool in the prompt, and so its cached prefix.
         definitions=[
             {key: value for key, value in tool.items() if key in ("type", "function")}
@@ -129,6 +131,7 @@ def exchange(prompter: Prompter, raw: bytes) -> Exchange:
 def _thinking(body: _ChatBody, effort: str | None) -> bool | None:
     switches = (
         body.enable_thinking,
+        body.think if isinstance(body.think, bool) else None,
         body.reasoning.enabled,
         body.thinking.type != "disabled" if body.thinking else None,
         effort != "none" if effort else None,
@@ -151,35 +154,35 @@ def _shape(body: _ChatBody) -> Shape:
     return Shape(schema=body.schema, tools=tools, must_call=must_call, single_call=single_call)
 
 
-def _message(message: _Message) -> Message:
+def _message(message: _Message, where: str) -> Message:
     shown = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": _text(message.content or ""),
+        "content": _text(message.content or "", from_tool=message.role == "tool"),
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": [_earlier_call(call) for call in message.tool_calls] if message.tool_calls else None,
+        "tool_calls": [_earlier_call(call, where) for call in message.tool_calls] if message.tool_calls else None,
         "tool_call_id": message.tool_call_id,
     }
     return {key: value for key, value in shown.items() if value is not None}
 
 
-def _text(content: str | list[_Part]) -> str:
+def _text(content: str | list[_Part], *, from_tool: bool) -> str:
     if isinstance(content, str):
         return content
     for part in content:
-        if part.type not in ("text", "refusal"):
+        if part.type not in _TEXT_PARTS and not from_tool:
             raise only_text(part.type)
-    return "".join(part.text or part.refusal for part in content)
+    return "".join((part.text or part.refusal) if part.type in _TEXT_PARTS else left_out(part.type) for part in content)
 
 
-def _earlier_call(call: _Call) -> Json:
+def _earlier_call(call: _Call, where: str) -> Json:
     name, arguments = call.function.name, call.function.arguments or {}
     if isinstance(arguments, str):
         try:
-            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
+            arguments = {} if arguments.strip() in ("", "null") else decode_json(arguments.encode(), dict[str, Any])
         except msgspec.DecodeError as error:
-            message = f"the arguments of an earlier call to {name!r} are not a JSON object: {error}"
-            raise Problem(message, param="messages") from error
+            message = f"{where}: the arguments of the call to {name!r} are not a JSON object: {error}"
+            raise Problem(message, param=where) from error
     return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

@@ -140,7 +140,7 @@ class Prompter:
             top_p=top_p,
             top_k=0 if top_k == -1 else min(top_k, self._engine.vocab_size),
             min_p=knobs.min_p,
-            seed=None if knobs.seed is None else knobs.seed % 2**64,
+            seed=None if knobs.seed is None or knobs.seed == -1 else knobs.seed % 2**64,
             presence_penalty=knobs.presence_penalty,
             frequency_penalty=knobs.frequency_penalty,
             repetition_penalty=knobs.repetition_penalty if knobs.repeat_penalty is None else knobs.repeat_penalty,
