@@ -92,8 +92,16 @@ def test_a_damaged_header(model, options):
 
 def test_a_checkpoint_is_not_packed_behind_the_users_back(tiny_checkpoint, options):
     [fault] = faults(checks.check_model(str(tiny_checkpoint("olmoe")), options), "Model")
-    assert fault.startswith("FAIL") and "pack" in fault
+    assert fault.startswith("note") and "not packed yet" in fault
     assert not list(options.state_dir.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("lost", ["config.json", "tokenizer.json", "*.safetensors"])
+def test_a_checkpoint_that_lacks_a_file_fails(tiny_checkpoint, options, tmp_path, lost):
+    folder = shutil.copytree(tiny_checkpoint("olmoe"), tmp_path / "source")
+    (path := max(folder.glob(lost))).unlink()
+    [fault] = faults(checks.check_model(str(folder), options), "Model")
+    assert fault.startswith("FAIL") and path.name in fault
 
 
 def test_mirrors_that_are_missing_differ_or_share_the_drive(model, options, tmp_path):

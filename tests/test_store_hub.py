@@ -82,10 +82,11 @@ def test_a_new_commit_is_never_mixed_with_the_old(hub, python, tiny_model, tmp_p
     assert shard_bytes(tmp_path / "out") == shard_bytes(tiny_model("glm4_moe_lite"))
 
 
-def test_a_hub_id_is_planned_from_its_config_and_opens_offline_once_packed(hub, python, tmp_path):
-    assert python(OPEN + "print(find_config(model, options).name)", REPO, tmp_path).stdout == "config.json\n"
+@pytest.mark.parametrize("typed", [REPO, f"{REPO}/"])
+def test_a_hub_id_is_planned_from_its_config_and_opens_offline_once_packed(hub, python, tmp_path, typed):
+    assert python(OPEN + "print(find_config(model, options).name)", typed, tmp_path).stdout == "config.json\n"
     assert hub.downloads == ["config.json"]
-    first = python(OPEN + "open_model(model, options, lambda task, _: print(task.split()[0]))", REPO, tmp_path)
+    first = python(OPEN + "open_model(model, options, lambda task, _: print(task.split()[0]))", typed, tmp_path)
     assert set(first.stdout.split()) == {"downloading", "packing"}
     requests = hub.requests
     again = python(OPEN + "find_config(model, options); print(open_model(model, options)[1].name)", REPO, tmp_path)
@@ -98,3 +99,9 @@ def test_an_unknown_hub_id_gets_one_line(python, tmp_path):
     assert result.stderr.startswith("colibrid: tiny/other: no such folder, and no such model on the hub")
     assert result.stderr.count("\n") == 1
     assert not (tmp_path / "out").exists()
+
+
+def test_a_mistyped_path_is_named_as_one_when_offline(python, tmp_path):
+    offline = "import os; os.environ['HF_HUB_OFFLINE'] = '1'; " + MAIN
+    result = python(offline, "pack", "models/granite", tmp_path / "out")
+    assert result.stderr.startswith("colibrid: models/granite: no such folder, and as a hub id it cannot be downloaded")

@@ -37,9 +37,28 @@ def test_a_truncated_or_missing_shard_is_named(model):
     os.truncate(model / SHARD, 5000)
     with pytest.raises(FormatError, match=f"{SHARD}: truncated: it has 5000 bytes"):
         open_model(model, Options())
+    with pytest.raises(FormatError, match=f"{SHARD}: truncated"):
+        CliRunner().invoke(app, ["plan", "--model", str(model)], catch_exceptions=False)
     (model / SHARD).unlink()
     with pytest.raises(StorageError, match=f"{SHARD}: this shard is missing"):
         open_model(model, Options())
+
+
+@pytest.mark.parametrize(
+    ("file", "named", "cause"),
+    [
+        ("model.safetensors", "here", "here/model.safetensors: a Git LFS pointer"),
+        ("q4.gguf", "here", "here: GGUF is not supported"),
+        ("q4.gguf", "here/q4.gguf", "here/q4.gguf: GGUF is not supported"),
+        ("config.json", "here/granite", "here/granite: no such folder"),
+    ],
+)
+def test_a_mistaken_model_is_named_for_what_it_is(tmp_path, monkeypatch, file, named, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    (tmp_path / "here" / file).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ColibridError, match=f"^{cause}"):
+        open_model(named, Options(state_dir=tmp_path), may_pack=False)
 
 
 def test_shards_may_lie_in_other_folders(model, tmp_path):

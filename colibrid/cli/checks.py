@@ -21,12 +21,14 @@ from colibrid.errors import ColibridError
 from colibrid.experts.machine import available_memory, default_threads, read_memory
 from colibrid.extensions import kernels
 from colibrid.families.blueprint import Blueprint
+from colibrid.families.registry import describe
 from colibrid.options import GB, Options
 from colibrid.serve.client import Client, DaemonError, Forbidden, Silent, Unreachable
 from colibrid.store.catalog import Catalog
+from colibrid.store.checkpoint import Checkpoint
 from colibrid.store.copies import mismatch, supports_direct
 from colibrid.store.files import free_bytes
-from colibrid.store.locate import open_model
+from colibrid.store.locate import NotPacked, open_model
 
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 DAEMON_PATIENCE_S = 3
@@ -85,6 +87,9 @@ def check_model(model: str | None, options: Options) -> Iterator[Finding]:
     try:
         blueprint, catalog = open_model(model, options, may_pack=False)
     except ColibridError as error:
+        if isinstance(error, NotPacked) and Path(model).is_dir():
+            yield _check_unpacked(Path(model), options)
+            return
         denied = isinstance(error.__cause__, PermissionError)
         fix = "let this user read it: chmod -R o+rX" if denied else "check the path, restore the file, or pack it"
         if not denied and SYSTEM_STATE.exists() and not Path(model).exists():
@@ -98,6 +103,19 @@ def check_model(model: str | None, options: Options) -> Iterator[Finding]:
         yield from _check_mirror(catalog, mirror)
     for folder in dict.fromkeys([*(shard.folder for shard in catalog.shards.values()), *options.mirrors]):
         yield from _check_direct_reads(catalog, folder, options)
+
+
+def _check_unpacked(folder: Path, options: Options) -> Finding:
+    fix = "check the path, or download the checkpoint again"
+    try:
+        describe(folder / "config.json")
+        needed = ["tokenizer.json", *sorted(Checkpoint(folder).shards())]
+    except ColibridError as error:
+        return Finding("FAIL", "Model", str(error), fix)
+    if missing := [name for name in needed if not (folder / name).exists()]:
+        return Finding("FAIL", "Model", f"{folder}: has no {_some(missing)}", fix)
+    text = f"{folder} is not packed yet in {options.state_dir}, so its fit and drives were not checked"
+    return Finding("note", "Model", text, "run or serve it once, which packs it")
 
 
 def _check_shards(catalog: Catalog) -> Iterator[Finding]:

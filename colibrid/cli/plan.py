@@ -1,5 +1,6 @@
 """`colibrid plan`: what a model would need and give here, before anything large is downloaded."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -18,13 +19,13 @@ from colibrid.engine.ceilings import (
 )
 from colibrid.engine.plan import MemoryPlan, minimum_budget, plan_memory
 from colibrid.engine.sizes import Sizes
-from colibrid.errors import BudgetError, ColibridError
+from colibrid.errors import BudgetError
 from colibrid.experts.machine import default_threads, read_memory
 from colibrid.families.registry import describe
 from colibrid.options import GB, Options
 from colibrid.store.catalog import Catalog
 from colibrid.store.files import free_bytes
-from colibrid.store.locate import find_config, open_model
+from colibrid.store.locate import NotPacked, find_config, open_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,11 +93,9 @@ def plan(
 def _sizes(model: str, options: Options, bits: int | None, dense_bits: int | None) -> tuple[Sizes, Catalog | None]:
     config = find_config(model, options)
     if not (bits or dense_bits):
-        try:
+        with suppress(NotPacked):
             blueprint, catalog = open_model(model, options, may_pack=False)
             return Sizes.of_catalog(blueprint, catalog), catalog
-        except ColibridError:
-            pass  # nothing usable is stored yet
     return Sizes.of_config(describe(config), bits or 8, dense_bits), None
 
 

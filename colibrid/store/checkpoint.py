@@ -59,6 +59,9 @@ class Checkpoint:
         self._index = _read_index(folder / INDEX) if (folder / INDEX).exists() else None
         self._headers: dict[str, Header] = {}
 
+    def shards(self) -> set[str]:
+        return {SINGLE_FILE} if self._index is None else set(self._index.values())
+
     def shards_of(self, sources: Iterable[Source]) -> set[str]:
         if self._index is None:
             return {SINGLE_FILE}

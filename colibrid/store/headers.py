@@ -59,6 +59,8 @@ def read_header(path: Path) -> Header:
         size = os.fstat(file.fileno()).st_size
         prefix = file.read(LENGTH_BYTES)
         length = int.from_bytes(prefix, "little")
+        if prefix == b"version ":
+            raise FormatError(f"{path}: a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
         if length > MAX_HEADER_BYTES:
             raise FormatError(f"{path}: not a safetensors file: its header would take {length} bytes")
         if LENGTH_BYTES + length > size:

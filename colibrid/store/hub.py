@@ -16,6 +16,8 @@ from colibrid.store.checkpoint import INDEX
 from colibrid.store.draft import COMPANIONS, Progress
 from colibrid.store.files import require_space
 
+_NO_FOLDER = "no such folder, and as a hub id it "  # a mistyped relative path looks like one
+
 
 class HubOrigin:
     """One commit of a repository. Shards that the Hugging Face cache holds are read there.
@@ -24,10 +26,10 @@ class HubOrigin:
     """
 
     def __init__(self, repo: str, keep: bool, progress: Progress | None) -> None:
-        self.source = self.name = repo
+        self.source = self.name = repo = repo.rstrip("/")
         self._keep = keep
         self._progress = progress
-        with _hub_errors(repo):
+        with _hub_errors(repo, _NO_FOLDER):
             patterns = [INDEX, *COMPANIONS]
             self.folder = Path(snapshot_download(repo, allow_patterns=patterns, tqdm_class=_reporter("", None)))
 
@@ -66,8 +68,8 @@ class HubOrigin:
 
 
 def download_config(repo: str) -> Path:
-    with _hub_errors(repo):
-        return Path(hf_hub_download(repo, "config.json", tqdm_class=_reporter("", None)))
+    with _hub_errors(repo, _NO_FOLDER):
+        return Path(hf_hub_download(repo.rstrip("/"), "config.json", tqdm_class=_reporter("", None)))
 
 
 def _reporter(task: str, progress: Progress | None) -> Any:
@@ -85,7 +87,7 @@ def _reporter(task: str, progress: Progress | None) -> Any:
 
 
 @contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def _hub_errors(name: str, lead: str = "") -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
@@ -94,4 +96,4 @@ def _hub_errors(name: str) -> Iterator[None]:
         raise StorageError(f"{name}: no such folder, and no such model on the hub (or it needs HF_TOKEN)") from error
     except Exception as error:  # its HTTP and Xet back ends share no base class
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise StorageError(f"{name}: cannot be downloaded: {cause}") from error
+        raise StorageError(f"{name}: {lead}cannot be downloaded: {cause}") from error

@@ -24,7 +24,7 @@ class StoredModel:
 def stored_folder(state_dir: Path, source: str | Path) -> Path:
     """Where a hub id (a str) or a checkpoint folder (a Path) is packed."""
     if isinstance(source, str):
-        return state_dir / "models" / source.replace("/", "--")
+        return state_dir / "models" / source.rstrip("/").replace("/", "--")
     source = source.resolve()
     name = re.sub(r"[^\w.-]", "_", source.name)[:48]
     return state_dir / "models" / f"{name}-{xxhash.xxh3_64_hexdigest(bytes(source))[:8]}"

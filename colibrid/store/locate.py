@@ -18,6 +18,10 @@ from colibrid.store.packed import open_packed
 from colibrid.store.shard_writer import DIGEST_KEY
 
 
+class NotPacked(StorageError):
+    """Nothing is wrong so far, but opening the model would mean packing it."""
+
+
 def open_model(
     model: str | Path, options: Options, progress: Progress | None = None, *, may_pack: bool = True
 ) -> tuple[Blueprint, Catalog]:
@@ -43,7 +47,8 @@ def open_model(
 
     if not ready:
         if not may_pack:
-            raise StorageError(f"{model}: is not packed yet in {options.state_dir}; run or serve it once")
+            cause = "is not packed yet" if folder else "no such folder, and as a hub id it is not packed yet"
+            raise NotPacked(f"{model}: {cause} in {options.state_dir}; run or serve it once")
         pack(model, packed, replace=True, progress=progress)
     blueprint = describe(packed / "config.json")
     return blueprint, open_packed(packed, blueprint, options.shard_dirs)

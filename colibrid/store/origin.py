@@ -7,12 +7,12 @@ from typing import Protocol
 
 import xxhash
 
-from colibrid.errors import StorageError
+from colibrid.errors import StorageError, UnsupportedError
 from colibrid.store.checkpoint import INDEX
 from colibrid.store.draft import COMPANIONS
 from colibrid.store.files import storage_errors
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*/*", re.ASCII)
 
 
 class Origin(Protocol):
@@ -55,6 +55,8 @@ class FolderOrigin:
 def local_folder(model: str | Path) -> Path | None:
     """The folder that `model` names, or None for a hub id. A folder outranks a hub id of the same spelling."""
     with storage_errors(Path(model)):
+        if model and _is_gguf(Path(model)):
+            raise UnsupportedError(f"{model}: GGUF is not supported; name the model's safetensors folder or hub id")
         if model and Path(model).is_dir():
             return Path(model)
         if model and Path(model).exists():
@@ -62,6 +64,11 @@ def local_folder(model: str | Path) -> Path | None:
     if HUB_ID.fullmatch(str(model)):
         return None
     raise StorageError(f"{model}: no such folder, and not a hub id (owner/name)")
+
+
+def _is_gguf(path: Path) -> bool:
+    suffixes = {file.suffix.lower() for file in (path.glob("*") if path.is_dir() else [path]) if file.is_file()}
+    return ".gguf" in suffixes and ".safetensors" not in suffixes
 
 
 def printable(name: str) -> str:
