@@ -93,6 +93,12 @@ def test_status_shows_the_figures_of_its_json(daemon, client):
     assert fields["drives"][0]["reads"] > 0
 
 
+def test_status_survives_an_encoding_without_its_bars(daemon, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    result = colibrid(daemon, "status")
+    assert result.returncode == 0 and b"\nMIRROR: primary " in result.stdout
+
+
 def test_top_follows_the_daemon_and_restores_the_terminal(daemon, client):
     with on_terminal([*COLIBRID, "top", "--socket", daemon.socket, "--interval", 0.05]) as terminal:
         finished = int(terminal.expect(r"(\d+) finished")[1])

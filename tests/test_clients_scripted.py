@@ -10,6 +10,9 @@ import pytest
 from daemon import COLIBRID
 from scripted import DONE, GREETING, HANG_UP, data, scripted_daemon
 from terminal import CTRL_C, CTRL_D, on_terminal
+from typer.testing import CliRunner
+
+from colibrid.cli.main import app
 
 HOSTILE = (b"\x1b]0;owned\x07", b"\x1b[2J", b"\xc2", b"\x9b31m", b"[bold]x[/nope]", b"\rover\x08")
 
@@ -46,13 +49,26 @@ def test_the_shell_client_copies_awkward_bytes():
 
 def test_piped_text_goes_before_the_question():
     piped = "\N{BYTE ORDER MARK}Привет\r\nмир\r\n".encode()
-    with scripted_daemon(DONE, DONE, DONE) as script:
+    with scripted_daemon(*[DONE] * 5) as script:
         ask(script.socket, "translate", "this", "--system", "Be brief.", stdin=piped)
         ask(script.socket, "--raw", stdin=piped)
         ask(script.socket, "only this", "--no-stdin", stdin=piped)
+        ask(script.socket, "-", stdin=b"piped")
+        ask(script.socket, "5", "-", "3", "-", stdin=b"piped")
     assert contents(script.payloads[0]) == ["Be brief.", "Привет\r\nмир\r\n\n\ntranslate this"]
     assert script.payloads[1] == "Привет\r\nмир\r\n".encode()
     assert contents(script.payloads[2]) == ["only this"]
+    assert [contents(payload) for payload in script.payloads[3:]] == [["piped"], ["piped\n\n5 - 3"]]
+
+
+@pytest.mark.parametrize("command", ["ask", "chat", "run"])
+@pytest.mark.parametrize(
+    "flag", ["--top-p=0", "--temp=5", "--temp=nan", "--min-p=nan", f"--seed={2**64}", f"--top-k={2**31}"]
+)
+def test_a_value_out_of_range_is_a_bad_flag(tmp_path, command, flag):
+    place = "--model" if command == "run" else "--socket"
+    result = CliRunner().invoke(app, [command, place, str(tmp_path / "none"), flag])
+    assert result.exit_code == 2 and "Invalid value" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,8 @@ def test_each_refusal_has_its_status_and_reason(model, mirror, tmp_path):
     (model / ".coli_usage").write_text("-1 9 9\n")
     assert outcome("plan") == (1, f"{model / '.coli_usage'}: it is for 9 layers of 9 experts, not 3 of 16")
     assert not (tmp_path / "disque 2").exists()
+
+
+def test_a_mirror_must_be_named():
+    result = CliRunner().invoke(app, ["mirror", "verify"], env={"COLI_MODEL_MIRROR": None})
+    assert (result.exit_code, json.loads(result.stderr)["error"]) == (1, "--mirror is required")

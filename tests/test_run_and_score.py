@@ -57,10 +57,11 @@ def test_run_refuses_text_that_is_not_utf8_before_it_loads(colibrid):
         assert result.returncode == 65 and b"UTF-8" in line
 
 
-def test_run_drops_a_byte_order_mark_and_keeps_the_rest(colibrid, tiny_model):
+@pytest.mark.parametrize(("words", "added"), [(["-"], ""), (["why", "is", "it"], "\n\nwhy is it")])
+def test_run_drops_a_byte_order_mark_and_keeps_the_rest(colibrid, tiny_model, words, added):
     text = "Привет\r\n谢谢\r\n"
-    result = colibrid("run", "--raw", "-", "-n", "1", "--stat", stdin=text.encode("utf-8-sig"))
-    assert int(result.stderr.split()[-2]) == len(Tokenizer(tiny_model(bits=16)).encode(text))
+    result = colibrid("run", "--raw", *words, "-n", "1", "--stat", stdin=text.encode("utf-8-sig"))
+    assert int(result.stderr.split()[-2]) == len(Tokenizer(tiny_model(bits=16)).encode(text + added))
 
 
 def test_a_read_only_model_and_mirror_with_awkward_names(tiny_model, tmp_path):
@@ -108,3 +109,9 @@ def test_score_names_bad_input(colibrid, tmp_path, tokens, status, cause):
     result = colibrid("score", tmp_path / "tokens.npy")
     assert result.returncode == status and cause in result.stderr.splitlines()[-1]
     assert b"Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("target", [".", "absent/out.npy"])
+def test_score_refuses_a_place_for_logits_before_it_loads(colibrid, tmp_path, target):
+    result = colibrid("score", "unread.txt", "--logits", tmp_path / target, COLUMNS="400")
+    assert result.returncode == 2 and bytes(tmp_path / target) in result.stderr

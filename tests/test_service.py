@@ -132,6 +132,8 @@ def test_awkward_paths_reach_systemd_as_they_are(tmp_path):
         (("--name", "../x"), "--name takes"),
         (("--group", "a b"), "--group takes"),
         (("--http", "80"), "from 1024"),
+        (("--http", "bad host:8000"), "HOST:PORT"),
+        (("--http", "::1:8000"), "HOST:PORT"),
         (("--state-dir", "/srv/state"), "only under /var/lib/colibrid"),
         (("--pack-to", "/srv/models"), "nothing to pack"),
     ],

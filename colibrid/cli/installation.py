@@ -4,6 +4,7 @@ import dataclasses
 import ipaddress
 import os
 import pwd
+import re
 import stat
 import sys
 from collections.abc import Iterator, Sequence
@@ -133,7 +134,8 @@ def closed_to_service(folders: Sequence[Path]) -> Path | None:
 
 def _http_peers(address: str) -> str:
     host, _, port = address.rpartition(":")
-    if not (port.isdecimal() and 1024 <= int(port) <= 65535):
+    well_formed = re.fullmatch(r"(([\w.-]*|\[[\w:.%]+\]):)?\d{1,5}", address, re.ASCII)
+    if not (well_formed and 1024 <= int(port) <= 65535):
         raise SettingError(f"--http takes PORT or HOST:PORT, for a service from 1024 to 65535, not {address!r}")
     with suppress(ValueError):
         if host in ("", "localhost") or ipaddress.ip_address(host.strip("[]")).is_loopback:

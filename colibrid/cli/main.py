@@ -1,5 +1,6 @@
 """The `colibrid` command. A subcommand is imported only when it is used, so the clients start without NumPy."""
 
+import io
 import sys
 from pkgutil import resolve_name
 from typing import Annotated, Any
@@ -66,6 +67,8 @@ def colibrid(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="replace")  # bars, dashes and names may lie outside the encoding
     try:
         app(prog_name="colibrid")
     except USER_FAILURES as error:

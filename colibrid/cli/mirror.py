@@ -116,7 +116,9 @@ def _options(
 ) -> Options:
     flags = {"mirrors": mirror and (mirror,), "history": usage, "cap": cap, "state_dir": state_dir, "disk_weights": ()}
     options = resolve_options({field: value for field, value in flags.items() if value is not None}, os.environ)
-    if len(options.mirrors) != 1:
+    if not options.mirrors:
+        raise SettingError("--mirror is required")
+    if len(options.mirrors) > 1:
         raise SettingError(f"name one folder with --mirror: COLI_MODEL_MIRROR names {len(options.mirrors)}")
     return replace(options, shard_dirs=(*(source_dirs or ()), *options.shard_dirs))
 

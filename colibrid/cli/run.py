@@ -17,8 +17,6 @@ from colibrid.engine.request import Done, Failed, Progress, Refused, Request, Sa
 from colibrid.options import Options
 from colibrid.serve import replies
 from colibrid.serve.client import RequestFailed
-from colibrid.serve.commands import MAX_PROMPT_BYTES, U64
-from colibrid.serve.prompts import prompt_text
 from colibrid.serve.telemetry import drive_counters
 
 
@@ -26,28 +24,40 @@ from colibrid.serve.telemetry import drive_counters
 def run(
     model: str,
     options: Options,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The question, or - to read it from stdin.")],
+    words: streaming.Words = None,
     system: streaming.System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     max_tokens: Annotated[
         int, typer.Option("--max-tokens", "--ngen", "-n", metavar="N", min=1, envvar="NGEN", help="The longest answer.")
     ] = streaming.MAX_TOKENS,
     temperature: Annotated[
-        float | None, typer.Option("--temp", metavar="X", help="0 is greedy. Default: COLI_TEMP, else 0.7.")
+        float | None,
+        typer.Option(
+            "--temp",
+            metavar="X",
+            min=0,
+            max=2,
+            callback=streaming.a_number,
+            help="0 is greedy. Default: COLI_TEMP, else 0.7.",
+        ),
     ] = None,
     top_p: Annotated[
-        float, typer.Option(metavar="X", envvar="NUCLEUS", help="Sample from this much of the probability.")
+        float,
+        typer.Option(
+            metavar="X", envvar="NUCLEUS", callback=streaming.a_share, help="Sample from this much of the probability."
+        ),
     ] = streaming.TOP_P,
     top_k: streaming.TopK = None,
     min_p: streaming.MinP = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=U64, help="Makes the answer repeatable.")] = None,
+    seed: streaming.Seed = None,
     stat: streaming.Stat = False,
+    no_stdin: streaming.NoStdin = False,
 ) -> None:
     """Load a model, answer one prompt and exit."""
     if raw and system is not None:
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
     try:  # before a load that may take minutes
-        text, opening = _read_prompt(prompt), streaming.opening(system)
+        text, opening = streaming.read_prompt(words or (), raw=raw, no_stdin=no_stdin), streaming.opening(system)
         temperature = _default_temperature() if temperature is None else temperature
         sampling = Sampling(temperature=temperature, top_p=top_p, top_k=top_k or 0, min_p=min_p or 0.0, seed=seed)
     except (Refused, RequestFailed) as refused:
@@ -67,15 +77,6 @@ def run(
             print(replies.request_stat(done, engine.status().memory.rss), file=sys.stderr)
         if profile:
             print(replies.profile(done).decode() + drive_counters(engine.status().drives))
-
-
-def _read_prompt(argument: str) -> str:
-    data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1) if argument == "-" else os.fsencode(argument)
-    if len(data) > MAX_PROMPT_BYTES:
-        raise Refused("BAD_REQUEST", f"the prompt has more than {MAX_PROMPT_BYTES >> 20} MiB")
-    if not data:
-        raise Refused("EMPTY_PROMPT", "the prompt is empty")
-    return prompt_text(data).removeprefix("\N{BYTE ORDER MARK}")
 
 
 def _default_temperature() -> float:

@@ -1,5 +1,6 @@
 """`colibrid score`: the perplexity of a text, and its logits."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,9 +26,13 @@ def score(
     model: str,
     options: Options,
     source: Annotated[Path, typer.Argument(metavar="TOKENS.npy", help="A 1-D array of token ids, or a text file.")],
-    logits: Annotated[Path | None, typer.Option(metavar="OUT.npy", help="Write float32 logits, a row a token.")] = None,
+    logits: Annotated[
+        Path | None, typer.Option(metavar="OUT.npy", dir_okay=False, help="Write float32 logits, a row a token.")
+    ] = None,
 ) -> None:
     """Print a text's perplexity. --chunk 1 takes the path that decoding takes."""
+    if logits and not (logits.parent.is_dir() and os.access(logits.parent, os.W_OK)):
+        raise typer.BadParameter(f"{logits} is not in a folder that this user can write", param_hint="--logits")
     content = _read_ids(source) if source.suffix == ".npy" else _read_text(source)
     with engine_until_exit(model, options) as engine:
         tokens = _tokens(engine, source, content)

@@ -1,8 +1,10 @@
 """One answer from the daemon to stdout, with prefill progress on stderr: the part that `ask` and `chat` share."""
 
 import codecs
+import math
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -15,12 +17,33 @@ from colibrid.cli.connection import connect
 from colibrid.cli.terminal import printable
 from colibrid.serve import client
 
-MaxTokens = Annotated[int, typer.Option("--max-tokens", "-n", metavar="N", min=1, help="The longest answer.")]
-Temperature = Annotated[float, typer.Option("--temp", metavar="X", min=0, max=2, help="0 is greedy.")]
-TopP = Annotated[float, typer.Option(metavar="X", min=0, max=1, help="Sample from this much of the probability.")]
-TopK = Annotated[int | None, typer.Option(metavar="N", min=0, help="Sample from this many tokens.")]
-MinP = Annotated[float | None, typer.Option(metavar="X", min=0, max=1, help="Drop tokens below X times the best.")]
-Seed = Annotated[int | None, typer.Option(metavar="N", min=0, help="Makes a sampled answer repeatable.")]
+MAX_PROMPT_BYTES, MAX_TOP_K, U64 = 16 * 2**20, 2**31 - 1, 2**64 - 1  # the protocol's limits
+
+
+def a_number(value: float | None) -> float | None:
+    if value is not None and math.isnan(value):  # it passes a range check
+        raise typer.BadParameter("nan is not a number")
+    return value
+
+
+def a_share(value: float) -> float:
+    if not 0 < value <= 1:
+        raise typer.BadParameter(f"{value} is not in the range 0<x<=1")
+    return value
+
+
+Words = Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]", help="Piped input goes before it.")]
+NoStdin = Annotated[bool, typer.Option("--no-stdin", help="Leave stdin unread, as a shell loop needs.")]
+MaxTokens = Annotated[int, typer.Option("--max-tokens", "-n", metavar="N", min=1, max=U64, help="The longest answer.")]
+Temperature = Annotated[
+    float, typer.Option("--temp", metavar="X", min=0, max=2, callback=a_number, help="0 is greedy.")
+]
+TopP = Annotated[float, typer.Option(metavar="X", callback=a_share, help="Sample from this much of the probability.")]
+TopK = Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_TOP_K, help="Sample from this many tokens.")]
+MinP = Annotated[
+    float | None, typer.Option(metavar="X", min=0, max=1, callback=a_number, help="Drop tokens below X times the best.")
+]
+Seed = Annotated[int | None, typer.Option(metavar="N", min=0, max=U64, help="Makes a sampled answer repeatable.")]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 Stat = Annotated[bool, typer.Option("--stat", help="Print the STAT line on stderr.")]
 
@@ -42,6 +65,20 @@ def require_text(source: str, data: bytes) -> str:
         return data.decode().removeprefix("\N{BYTE ORDER MARK}")
     except UnicodeDecodeError as error:
         raise client.RequestFailed("BAD_REQUEST", f"{source} is not UTF-8, at byte {error.start}") from None
+
+
+def read_prompt(words: Sequence[str], *, raw: bool, no_stdin: bool) -> str:
+    """Piped text, then the words. A `-` before or after them asks for stdin even on a terminal."""
+    said = [word for place, word in enumerate(words) if word != "-" or 0 < place < len(words) - 1]
+    question, piped = require_text("the prompt", os.fsencode(" ".join(said))), b""
+    if sys.stdin is not None and (len(said) < len(words) or not (no_stdin or sys.stdin.isatty())):
+        piped = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(piped) > MAX_PROMPT_BYTES:
+        raise client.RequestFailed("BAD_REQUEST", f"stdin holds more than {MAX_PROMPT_BYTES >> 20} MiB")
+    text = "\n\n".join(filter(None, [require_text("stdin", piped), question]))
+    if not (text if raw else text.strip()):
+        raise client.RequestFailed("EMPTY_PROMPT", "give a prompt as an argument or on stdin")
+    return text
 
 
 def opening(system: str | None) -> list[client.Message]:
