@@ -108,7 +108,7 @@ def prefetch() -> None:
     ):
         print(f"  {title}")
         for name, timings in interleave(RUNS, {"off": partial(run, "--no-prefetch"), "on": run}).items():
-            size = next(granite.packed().glob("experts-*")).stat().st_size / 4
+            size = granite.expert_bytes(granite.packed())
             profiles = [timing.decode for timing in timings]
             wasted = (100 * (1 - (p["lookups"] - p["hits"]) * size / p["bytes_read"]) for p in profiles)
             print(

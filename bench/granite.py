@@ -17,6 +17,8 @@ from safetensors.numpy import save_file
 from bench.harness import WORK
 from colibrid.engine.tokenizer import Tokenizer
 from colibrid.engine.workload import real_tokens
+from colibrid.options import Options
+from colibrid.store.locate import open_model
 from colibrid.store.manifest import is_packed
 from colibrid.store.pack import pack
 
@@ -39,6 +41,10 @@ def packed(name: str = "granite", bits: int = 8, dense_bits: int | None = None) 
     if not is_packed(folder):
         pack(checkpoint(name), folder, bits=bits, dense_bits=dense_bits)
     return folder
+
+
+def expert_bytes(model: Path) -> int:
+    return open_model(model, Options())[1].experts[0][0].nbytes
 
 
 @cache

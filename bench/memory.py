@@ -70,7 +70,7 @@ def serve_within_8_gb(model: Path, prompt: int, decode: int) -> None:
     )
     colibrid = [sys.executable, "-m", "colibrid"]
     minimum = json.loads(subprocess.check_output([*colibrid, "plan", "--json", "--model", model]))["minimum_ram_bytes"]
-    below = [*colibrid, "run", "--raw", "hi", "--model", model, "--ram", str(minimum / GB - 0.01)]
+    below = [*colibrid, "run", "--raw", "--no-stdin", "hi", "--model", model, "--ram", str(minimum / GB - 0.01)]
     print(f"  0.01 GB below the minimum: {subprocess.run(below, capture_output=True, text=True).stderr.strip()}")
     with daemon(model, "--ram", minimum / GB + 0.01) as server:
         server.time(granite.tokens(256), 4)

@@ -38,7 +38,7 @@ def cliff() -> None:
 def reads() -> None:
     """Wide at cap 8: what prefetch and checksums cost, and how busy the drive is kept"""
     model = granite.packed("wide")
-    run, size = partial(timed, model, "--cap", 8), next(model.glob("experts-*")).stat().st_size / 4
+    run, size = partial(timed, model, "--cap", 8), granite.expert_bytes(model)
     flags = {"default": (), "--no-prefetch": ("--no-prefetch",), "--verify always": ("--verify", "always")}
     for name, timings in compare("decode", {name: partial(run, *each) for name, each in flags.items()}).items():
         seconds = [DECODE / timing.decode_tok_s for timing in timings]

@@ -40,21 +40,22 @@ def shard_downloads(hub):
 
 
 def test_source_shards_are_kept_only_while_needed_and_fetched_once(hub, python, tiny_model, tmp_path):
-    out, held = tmp_path / "là bas", []
+    out, held, broken = tmp_path / "là bas", [], {"model-00006-of-00012.safetensors"}
 
-    def fail_once(name):
+    def allow(name):
         held.append(len(list(out.rglob("model-*.safetensors"))))
-        return name != "model-00006-of-00012.safetensors" or len(held) > 10
+        return name not in broken
 
-    hub.allow = fail_once
+    hub.allow = allow
     failed = python(MAIN, "pack", REPO, out)
     assert failed.returncode != 0
     assert failed.stderr.startswith(f"colibrid: {REPO}/model-00006-of-00012.safetensors: cannot be downloaded")
     assert failed.stderr.count("\n") == 1
 
+    broken.clear()
     finished = python(MAIN, "pack", REPO, out)
     assert (finished.returncode, finished.stderr) == (0, "")
-    assert "in 9 shards, experts at 8 bits" in finished.stdout
+    assert "in 17 shards, experts at 8 bits" in finished.stdout
     assert shard_bytes(out) == shard_bytes(tiny_model("glm4_moe_lite"))
     downloads = shard_downloads(hub)
     assert len(downloads) == len(set(downloads)) < SHARDS  # some hold only the MTP layer

@@ -52,7 +52,7 @@ def test_the_most_read_shards_that_fit_are_chosen(catalog, mirror):
     reads[1, 4:6], reads[2, 15], reads[0, 0], reads[0, 8] = 3, 5, 1, 1
     size = catalog.shards[SHARD].size
     chosen = plan(catalog, mirror, reads, budget=4 * size - 1)
-    assert [file.name[8:16] for file in chosen.files] == ["001-0004", "002-0012", "000-0000"]
+    assert [file.name[8:16] for file in chosen.files] == ["001-0004", "002-0014", "000-0000"]
     assert chosen.files[0].activated_experts == 2
     assert chosen.files[0].weighted_expert_bytes == 6 * catalog.experts[1][4].extents[0].length
     assert chosen.selected_bytes == chosen.remaining_copy_bytes == 3 * size
@@ -88,7 +88,7 @@ def test_staging_again_copies_nothing_and_deletes_nothing(catalog, mirror):
     inodes = {path: path.stat().st_ino for path in mirror.glob("*.safetensors")}
     smaller = plan(catalog, mirror, budget=catalog.shards[SHARD].size)
     assert smaller.remaining_copy_bytes == 0
-    assert "11 shards" in smaller.warnings[0]
+    assert "23 shards" in smaller.warnings[0]
     assert anyio.run(stage_mirror, catalog, smaller, mirror).file_count == 1
     assert {path: path.stat().st_ino for path in mirror.glob("*.safetensors")} == inodes
 

@@ -75,7 +75,7 @@ def test_shards_are_valid_aligned_and_summed(tiny_model):
         assert extent.offset % SECTOR == extent.length % SECTOR == extent.block % SECTOR == 0
         blocks = [data[start : start + extent.block] for start in range(0, len(data), extent.block)]
         assert extent.sums == b"".join(xxhash.xxh3_64_intdigest(block).to_bytes(8, "little") for block in blocks)
-    assert len({record.extents[0].shard for record in catalog.experts[0]}) == 4
+    assert len({record.extents[0].shard for record in catalog.experts[0]}) == 8
 
 
 def test_one_changed_weight_changes_one_header_and_the_identity(tiny_model, tmp_path):

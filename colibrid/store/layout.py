@@ -10,7 +10,7 @@ from colibrid.store.catalog import SECTOR
 from colibrid.store.encodings import dense_encoding, expert_encodings
 from colibrid.store.floats import Floats
 
-EXPERTS_PER_SHARD = 4  # a partial mirror picks whole shards, and picks well only among small ones
+EXPERTS_PER_SHARD = 2  # a partial mirror picks whole shards, and picks well only among small ones
 DENSE_SHARD_BYTES = 1 << 30
 MIN_BLOCK, MAX_BLOCK = 64 << 10, 1 << 20
 
