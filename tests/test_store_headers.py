@@ -42,7 +42,8 @@ def test_offsets_lead_to_the_bytes_that_the_library_wrote(path):
     ("data", "cause"),
     [
         (b"", "truncated"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "not a safetensors file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+        (b"<!DOCTYPE html><title>Not found</title>", "not a safetensors file"),
         (framed({"a": entry(0, 4)})[:20], "truncated"),
         (framed({"a": entry(0, 17)}), "truncated"),
         (framed({"a": entry(0, 8), "b": entry(7, 16)}), "overlaps"),
