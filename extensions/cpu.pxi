@@ -1,6 +1,6 @@
 # The choice of instruction set, and the threads that run the kernels.
 
-ISAS = ("avx512", "avxvnni", "avx2", "neon", "portable")
+ISAS = ("avx512", "avxvnni", "avx512bw", "avx2", "neon", "portable")
 
 
 def supported_isas():

@@ -13,18 +13,19 @@
 const Isa *isa = &isa_portable;
 
 static const Isa *supported(int index) {
-    const Isa *found[4];
+    const Isa *found[5];
     int count = 0;
 #if defined(__x86_64__)
     unsigned a, b, c, d;
     int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
                (c & bit_F16C);
-    if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-        found[count++] = &isa_avx512;
+    int avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                 __builtin_cpu_supports("avx512vl");
+    if (avx512 && __builtin_cpu_supports("avx512vnni")) found[count++] = &isa_avx512;
 #ifdef HAVE_AVXVNNI
     if (avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI)) found[count++] = &isa_avxvnni;
 #endif
+    if (avx512) found[count++] = &isa_avx512bw;
     if (avx2) found[count++] = &isa_avx2;
 #elif defined(__aarch64__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found[count++] = &isa_neon;

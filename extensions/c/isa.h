@@ -67,7 +67,7 @@ typedef struct {
 } Isa;
 
 extern const Isa *isa;
-extern const Isa isa_portable, isa_avx2, isa_avxvnni, isa_avx512, isa_neon;
+extern const Isa isa_portable, isa_avx2, isa_avxvnni, isa_avx512bw, isa_avx512, isa_neon;
 
 /* What a nibble stands for. Q4's levels are the Lloyd-Max points of a normal distribution. */
 static const int8_t Q4_LEVELS[16] = {-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127};

@@ -22,6 +22,7 @@ def test_detection_agrees_with_the_operating_system():
     needs = {
         "avx512": {*avx2, "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
         "avxvnni": {*avx2, "avx_vnni"},
+        "avx512bw": {*avx2, "avx512bw", "avx512dq", "avx512vl"},
         "avx2": avx2,
         "neon": {"asimddp"},
         "portable": set(),
@@ -43,7 +44,7 @@ def test_the_variable_is_read_on_import(limit, chosen):
 
 def test_an_unknown_name_is_refused_with_the_choices():
     before = kernels.isa()
-    with pytest.raises(SettingError, match="avx512, avxvnni, avx2, neon, portable, not 'sse9'"):
+    with pytest.raises(SettingError, match="avx512, avxvnni, avx512bw, avx2, neon, portable, not 'sse9'"):
         kernels.select_isa("sse9")
     assert kernels.isa() == before
     assert "COLIBRID_ISA must be one of" in import_with("sse9").stderr

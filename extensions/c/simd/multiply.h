@@ -110,10 +110,12 @@ typedef void (*DotKernel)(const Group *group, const uint8_t *const *inputs, Sums
             dot_rows(group, inputs, out, first, width, count, format);                                          \
     }
 #define DOT_ENTRY(format, tokens) dot_##format##_##tokens,
-#if DOT_TOKENS > 4
+#if DOT_TOKENS > 6
 #define EACH_COUNT(F, format) \
     F(format, 1) F(format, 2) F(format, 3) F(format, 4) F(format, 5) F(format, 6) \
     F(format, 7) F(format, 8) F(format, 9) F(format, 10) F(format, 11) F(format, 12)
+#elif DOT_TOKENS > 4
+#define EACH_COUNT(F, format) F(format, 1) F(format, 2) F(format, 3) F(format, 4) F(format, 5) F(format, 6)
 #else
 #define EACH_COUNT(F, format) F(format, 1) F(format, 2) F(format, 3) F(format, 4)
 #endif

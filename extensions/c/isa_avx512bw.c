@@ -1,0 +1,27 @@
+/* AVX-512 without VNNI: Skylake servers. */
+#include "isa.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,prfchw")
+
+#define ISA_TABLE isa_avx512bw
+#define ISA_NAME "avx512bw"
+#define DOT_TOKENS 6
+#define WEIGHT_BIAS 128
+#define INPUT_BYTES 2
+#include "simd/avx512.h"
+
+INLINE vi v_dot2(vi w, vi x) { return (vi)_mm512_madd_epi16((__m512i)w, (__m512i)x); }
+INLINE vi v_high_bytes(vi v) { return (vi)_mm512_srli_epi16((__m512i)v, 8); }
+
+INLINE void v_store_inputs(uint8_t *to, vi v) {
+    __m512i paired = _mm512_shuffle_epi32((__m512i)v, 0xd8);
+    _mm256_storeu_si256((__m256i *)to, _mm512_cvtepi32_epi16(paired));
+}
+
+#include "simd/word_dots.h"
+#include "simd/table.h"
+END_TARGET
+#endif

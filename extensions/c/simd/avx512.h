@@ -1,0 +1,28 @@
+/* The primitives that AVX-512 has with and without VNNI. */
+#define LANES 16
+#define FLOAT_TOKENS 6
+#define PANEL_VECTORS 4
+#include "types.h"
+
+INLINE vi v_lookup(vi table, vi index) { return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)index); }
+INLINE vf v_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf v_max(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vf v_min(vf a, vf b) { return _mm512_min_ps(a, b); }
+
+INLINE vf v_swap(vf v, int distance) {
+    if (distance <= 2) return distance == 1 ? _mm512_permute_ps(v, 0xb1) : _mm512_permute_ps(v, 0x4e);
+    return distance == 4 ? _mm512_shuffle_f32x4(v, v, 0xb1) : _mm512_shuffle_f32x4(v, v, 0x4e);
+}
+
+INLINE quad v_sum4(vf a, vf b, vf c, vf d) {
+    vf ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+    vf cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+    vf all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+    __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+    return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+
+INLINE vf v_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE vf v_load_bf16(const void *from) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
+INLINE void v_store_f16(void *to, vf v) { _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE void v_store_i8(void *to, vi v) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v)); }
