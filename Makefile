@@ -9,7 +9,7 @@ demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: .venv/.tools
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check
@@ -26,5 +26,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.tools: pyproject.toml $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[test,lint]'
 	touch $@ .venv/.product

@@ -68,10 +68,10 @@ def command_of(unit):
 
 
 @pytest.fixture(autouse=True)
-def own_home(tmp_path, monkeypatch):
-    for name in ("XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"):
+def own_home(tmp_path, tmp_path_factory, monkeypatch):
+    for name in ("XDG_CONFIG_HOME", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(tmp_path / name))
-    (tmp_path / "XDG_RUNTIME_DIR").mkdir()
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("run")))  # short enough for a socket
 
 
 @pytest.mark.parametrize("kind", ["service", "socket"])

@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from daemon import COLIBRID, model_arguments, running_daemon
 from engines import answer, finish, load, random_prompt, request
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import EXPERTS, write_checkpoint
+from tiny import EXPERTS, draw_weights, write_checkpoint
 from wire import eventually
 
 from colibrid.engine import residency
@@ -91,28 +92,33 @@ def test_a_context_beyond_the_model_s_is_refused():
 def test_the_minimum_that_plan_gives_is_the_one_that_the_daemon_keeps(granite_model, granite_checkpoint, tmp_path):
     """From the config alone. The prompt fills the context, and the second one must push out the first."""
     (tmp_path / "config.json").write_bytes((granite_checkpoint / "config.json").read_bytes())
-    plan = [*COLIBRID, "plan", "--json", "--ctx", "1024", *model_arguments(tmp_path, tmp_path)]
+    plan = [*COLIBRID, "plan", "--json", "--ctx", "512", *model_arguments(tmp_path, tmp_path)]
     report = json.loads(subprocess.check_output(plan))
     minimum = report["minimum_ram_bytes"]
     assert report["disk_bytes"] == pytest.approx(
         sum(path.stat().st_size for path in granite_model.glob("*.safetensors")), rel=0.002
     )
 
-    run = [*COLIBRID, "run", "hi", "--ctx", "1024", *model_arguments(granite_model, tmp_path)]
+    run = [*COLIBRID, "run", "hi", "--ctx", "512", *model_arguments(granite_model, tmp_path)]
     refused = subprocess.run([*run, "--ram", str(minimum / GB - 0.001)], capture_output=True, text=True)
     assert refused.returncode == 75 and f"needs {minimum / GB + 0.005:.2f} GB" in refused.stderr
     for budget in (minimum + 10**6, GB):
-        with running_daemon(granite_model, tmp_path, "--ctx", 1024, "--ram", budget / GB) as daemon:
+        with running_daemon(granite_model, tmp_path, "--ctx", 512, "--ram", budget / GB) as daemon:
             with Client(daemon.socket) as client:
                 for seed in (budget, budget + 1):
-                    client.complete(random_prompt(1016, seed), max_tokens=8, ignore_eos=1)
+                    client.complete(random_prompt(504, seed), max_tokens=8, ignore_eos=1)
             assert peak_rss(daemon) <= budget
             assert peak_rss(daemon) >= 0.85 * budget or budget < GB
 
 
 def test_memory_grows_linearly_with_the_prompt(tmp_path):
     """At 32,768 tokens, a tokens-by-tokens matrix of even single bytes would take a gigabyte."""
-    model = write_checkpoint(tmp_path / "source", "glm_moe_dsa", max_position_embeddings=32768)
+    weights = draw_weights("glm_moe_dsa")
+    for name in ("wq_b", "weights_proj"):  # 2 of the 16 heads, as the indexer's time is quadratic
+        key = f"model.layers.0.self_attn.indexer.{name}.weight"
+        weights[key] = np.split(weights[key], 8)[0]
+    config = {"max_position_embeddings": 32768, "num_hidden_layers": 2, "index_n_heads": 2}
+    model = write_checkpoint(tmp_path / "source", "glm_moe_dsa", weights, **config)
     with running_daemon(model, tmp_path, "--chunk", 32768, "--kv-store", 0) as daemon, Client(daemon.socket) as client:
         before = peak_rss(daemon)
         assert client.complete(random_prompt(32767), max_tokens=1, ignore_eos=1).done.prof.forwards == 1

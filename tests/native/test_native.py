@@ -107,9 +107,11 @@ def test_clang_for_arm(arm_driver, digest, tmp_path):
     assert run(program("qemu-aarch64", "qemu-user"), "-cpu", "neoverse-n1", driver) == ["neon", "portable", digest]
 
 
-def test_address_and_undefined_behaviour_sanitizers(digest, tmp_path):
+def test_address_and_undefined_behaviour_sanitizers(x86_driver, digest, tmp_path):
+    unused = {f"isa_{name}" for name in kernels.ISAS if name not in kernels.supported_isas()}
+    sources = [x86_driver.with_name(f"{s.stem}.o") if s.stem in unused else s for s in DRIVER]
     flags = ("-Og", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
-    assert run(build(tmp_path, program("gcc", "gcc"), DRIVER, *flags)) == [*kernels.supported_isas(), digest]
+    assert run(build(tmp_path, program("gcc", "gcc"), sources, *flags)) == [*kernels.supported_isas(), digest]
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address"])
