@@ -61,9 +61,9 @@ class Daemon:
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
-    def time(self, prompt: Sequence[int], decode: int, seed: int = 0, temperature: float = TEMPERATURE) -> Timing:
+    def time(self, prompt: Sequence[int], decode: int, seed: int = 0, **keys: float) -> Timing:
         before, began, arrivals, answer = self.status()["totals"], time.perf_counter(), [], b""
-        self.client.submit(prompt, max_tokens=decode + 1, temperature=temperature, seed=seed, ignore_eos=1)
+        self.client.submit(prompt, max_tokens=decode + 1, seed=seed, ignore_eos=1, **{"temperature": TEMPERATURE} | keys)
         for reply in self.client.replies():
             if isinstance(reply, Error):
                 raise RuntimeError(reply)

@@ -55,9 +55,9 @@ def elastic() -> None:
             print(f"  the tokens are {'the same' if b''.join(tokens) == expected else 'DIFFERENT'}")
 
 
-def serve_within_8_gb(model: Path, prompt: int, decode: int) -> None:
+def serve_within_8_gb(model: Path, prompt: int, decode: int, **keys: float) -> None:
     with daemon(model, "--ram", 8) as server:
-        timing = server.time(granite.tokens(prompt), decode, temperature=1)
+        timing = server.time(granite.tokens(prompt), decode, temperature=1, **keys)
         status, peak = server.status(), server.peak_rss()
     touched = timing.prefill["lookups"] / (status["moe_layers"] * status["experts_per_layer"])
     size, decode_s = sum(path.stat().st_size for path in model.iterdir()), decode / timing.decode_tok_s
@@ -85,7 +85,8 @@ def flash() -> None:
 
 def glm() -> None:
     """GLM-5.2 at its true width, cut to 3 dense and 3 MoE layers, at 4 bits, within --ram 8"""
-    serve_within_8_gb(random_models.packed("GLM-5.2", 4, layers=6), 4096, 64)
+    # Without logprobs the last layer runs for the last token only, which here would spare a third of the experts.
+    serve_within_8_gb(random_models.packed("GLM-5.2", 4, layers=6), 4096, 64, logprobs=1)
 
 
 if __name__ == "__main__":
