@@ -63,7 +63,8 @@ class Daemon:
 
     def time(self, prompt: Sequence[int], decode: int, seed: int = 0, **keys: float) -> Timing:
         before, began, arrivals, answer = self.status()["totals"], time.perf_counter(), [], b""
-        self.client.submit(prompt, max_tokens=decode + 1, seed=seed, ignore_eos=1, **{"temperature": TEMPERATURE} | keys)
+        keys.setdefault("temperature", TEMPERATURE)
+        self.client.submit(prompt, max_tokens=decode + 1, seed=seed, ignore_eos=1, **keys)
         for reply in self.client.replies():
             if isinstance(reply, Error):
                 raise RuntimeError(reply)
