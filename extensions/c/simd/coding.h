@@ -129,6 +129,8 @@ INLINE vu spread_nibbles(vu v) {
 /* Up to TILE_ROWS row-major rows, of signed bytes or of nibbles (even columns low), become a tile's values. */
 static void interleave(const uint8_t *rows, ptrdiff_t row_bytes, int count, int cols, int four_bit, uint8_t *out) {
     int words = padded(cols) / (four_bit ? 8 : 4);
+    /* So many rows at once defeat the hardware's prefetcher, so the next tile is fetched in order. */
+    uintptr_t next = (uintptr_t)rows + TILE_ROWS * row_bytes;
     for (int word = 0; word < words; word += LANES) {
         for (int row = 0; row < TILE_ROWS / 2; row += LANES) {
             vf low[LANES], high[LANES];
@@ -137,6 +139,11 @@ static void interleave(const uint8_t *rows, ptrdiff_t row_bytes, int count, int 
             for (int i = 0; i < least(LANES, words - word); i++) {
                 uint8_t *to = out + (ptrdiff_t)(word + i) * 128 + row * 4;
                 vu a = (vu)low[i], b = (vu)high[i];
+                UNROLL for (int byte = 0; byte < 8 * LANES; byte += 64)
+                    __builtin_prefetch((const void *)(next + byte), 0, 2);
+                next += 8 * LANES;
+                __builtin_prefetch((const void *)((uintptr_t)to + 4096), 1);
+                __builtin_prefetch((const void *)((uintptr_t)to + 4096 + 64), 1);
                 v_store(to, (vf)(four_bit ? spread_nibbles(a) | spread_nibbles(b) << 4 : a ^ 0x80808080));
                 v_store(to + 64,
                         (vf)(four_bit ? spread_nibbles(a >> 16) | spread_nibbles(b >> 16) << 4 : b ^ 0x80808080));
