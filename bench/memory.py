@@ -49,9 +49,9 @@ def elastic() -> None:
                 if isinstance(reply, Data):
                     tokens.append(reply.data)
                     if len(tokens) == 5:
-                        with only_free(1.0):
+                        with only_free(2.5):
                             time.sleep(1.5)
-                            show("squeezed to 1 GB in mid-answer")
+                            show("squeezed to 2.5 GB in mid-answer")
             print(f"  the tokens are {'the same' if b''.join(tokens) == expected else 'DIFFERENT'}")
 
 

@@ -56,16 +56,17 @@ class MemoryPlan:
         return min(self.kv_slots * self.sizes.kv(self.ctx), max(spare, flexible // 4))
 
 
-def default_budget(resident_at_start: int, grown: int, available: int) -> int:
-    """What the process has taken since its start counts as available, or it would creep up to all there is."""
-    return resident_at_start + int(SHARE_OF_AVAILABLE * (grown + available))
+def default_budget(resident: int, available: int, most_available: int = 0) -> int:
+    """The margin of roomier times is kept, up to half, or memory would go back only when next to none is free."""
+    kept_margin = min(available // 2, int((1 - SHARE_OF_AVAILABLE) * most_available))
+    return resident + min(int(SHARE_OF_AVAILABLE * available), available - kept_margin)
 
 
 def plan_memory(sizes: Sizes, options: Options, machine: Memory, resident: int = 0) -> MemoryPlan:
     """Raises BudgetError, with the numbers, if one full-context request cannot fit."""
     model, bank = sizes.model, sizes.model.banks[0]
     places, fixed = _staging_places(sizes), _fixed_bytes(sizes, resident)
-    budget = int(options.ram_gb * GB) if options.ram_gb else default_budget(resident, 0, machine.available)
+    budget = int(options.ram_gb * GB) if options.ram_gb else default_budget(resident, machine.available)
     least_ctx, least_cap = _least_ctx(sizes, options), min(options.cap or 1, bank.count)
     if budget < (needed := minimum_budget(sizes, options, resident)):
         source = (

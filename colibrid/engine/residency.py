@@ -30,6 +30,7 @@ class Residency:
         self._cache = cache
         self._options = options
         self._rss_at_start = rss
+        self._most_available = 0
         self._checked_at = monotonic()
         if options.pin:
             cache.policy.seed(history.usage(), plan.sizes.model.banks[0].top_k, cache.capacity)
@@ -40,10 +41,12 @@ class Residency:
             return
         self._checked_at, memory, plan = monotonic(), self._memory, self._plan
         try:
-            target = default_budget(self._rss_at_start, resident_memory() - self._rss_at_start, available_memory())
+            # What the process has taken counts as available, or it would creep up to all there is.
+            available = available_memory() + resident_memory() - self._rss_at_start
         except OSError:  # out of file descriptors, for the moment
             return
-        target = max(target, -plan.room(0))
+        self._most_available = max(self._most_available, available)
+        target = max(default_budget(self._rss_at_start, available, self._most_available), -plan.room(0))
         if abs(target - memory.budget) > DEAD_BAND * memory.budget:
             grew, memory.budget, before = target > memory.budget, target, len(self._cache)
             memory.make_room(0)

@@ -17,7 +17,7 @@ from tiny import EXPERTS, draw_weights, write_checkpoint
 from wire import eventually
 
 from colibrid.engine import residency
-from colibrid.engine.plan import HEADROOM_BYTES, minimum_budget, plan_memory
+from colibrid.engine.plan import HEADROOM_BYTES, default_budget, minimum_budget, plan_memory
 from colibrid.engine.sizes import Sizes
 from colibrid.errors import BudgetError, SettingError
 from colibrid.experts.machine import Memory
@@ -76,6 +76,13 @@ def test_the_floor_outranks_a_busy_moment_but_not_ram():
     tight = minimum_budget(FLASH, Options()) + 1000
     assert plan_memory(FLASH, Options(), Memory(64 * GB, int(tight / 0.88))).least_cap == 2
     assert plan_memory(FLASH, Options(ram_gb=tight / GB), ROOMY).cap < 2
+
+
+@pytest.mark.parametrize(
+    ("available", "most", "budget"), [(3, 0, 2.64), (20, 20, 17.6), (7.5, 25, 4.5), (4, 25, 2)], ids=str
+)
+def test_a_squeeze_keeps_the_margin_of_roomier_times(available, most, budget):
+    assert default_budget(GB, int(available * GB), most * GB) == pytest.approx((1 + budget) * GB)
 
 
 def test_slots_are_priced_at_each_layer_s_size():
