@@ -91,11 +91,15 @@ INLINE ptrdiff_t tile_bytes(const Matrix *m) {
 }
 
 /* A coded row is padded(cols) values from -127 to 127, and then its Blocks: one if ROTATED, one per 32 columns if
- * BLOCKS. A value takes one byte or two, as the instruction set prefers.
+ * BLOCKS. A value has room for two bytes, which some instruction sets use (word_dots.h, byte_dots.h).
  * An offset cancels the 128 in the weights, on instruction sets that multiply them unsigned. */
 typedef struct {
     float scale;
-    int32_t offset, half_offsets[2];
+    int32_t offset;
+    union {
+        int32_t half_offsets[2]; /* BLOCKS */
+        int32_t spills;          /* ROTATED */
+    };
 } Block;
 
 INLINE float float_from_bits(uint32_t bits) {

@@ -13,6 +13,7 @@ BEGIN_TARGET("avx2,fma,f16c")
 #include "simd/avx256.h"
 
 INLINE vi v_dot2(vi w, vi x) { return (vi)_mm256_madd_epi16((__m256i)w, (__m256i)x); }
+INLINE vi v_byte_dot2(vi w, vi x) { return (vi)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
 INLINE vi v_high_bytes(vi v) { return (vi)_mm256_srli_epi16((__m256i)v, 8); }
 
 INLINE void v_store_inputs(uint8_t *to, vi v) {
@@ -20,6 +21,7 @@ INLINE void v_store_inputs(uint8_t *to, vi v) {
     _mm_storeu_si128((__m128i *)to, _mm_shufflehi_epi16(_mm_shufflelo_epi16(words, 0xd8), 0xd8));
 }
 
+#include "simd/byte_dots.h"
 #include "simd/word_dots.h"
 #include "simd/table.h"
 END_TARGET

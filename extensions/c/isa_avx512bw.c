@@ -14,6 +14,7 @@ BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,prfchw")
 #include "simd/avx512.h"
 
 INLINE vi v_dot2(vi w, vi x) { return (vi)_mm512_madd_epi16((__m512i)w, (__m512i)x); }
+INLINE vi v_byte_dot2(vi w, vi x) { return (vi)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 INLINE vi v_high_bytes(vi v) { return (vi)_mm512_srli_epi16((__m512i)v, 8); }
 
 INLINE void v_store_inputs(uint8_t *to, vi v) {
@@ -21,6 +22,7 @@ INLINE void v_store_inputs(uint8_t *to, vi v) {
     _mm256_storeu_si256((__m256i *)to, _mm512_cvtepi32_epi16(paired));
 }
 
+#include "simd/byte_dots.h"
 #include "simd/word_dots.h"
 #include "simd/table.h"
 END_TARGET

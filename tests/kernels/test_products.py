@@ -56,6 +56,20 @@ def test_the_largest_rotated_sums_do_not_overflow(format, byte, cpu):
     assert_close(multiply(cpu, bound(encoding, data), x), oracle.product(encoding, data, x), 1e-6)
 
 
+@pytest.mark.parametrize("format", [Format.Q8, Format.Q4])
+def test_every_pair_of_rotated_inputs_is_summed_exactly(format, cpu, rng):
+    """Without VNNI, a pair that would saturate maddubs is split in two."""
+    levels = np.arange(-127, 128)
+    rotated = np.stack(np.meshgrid(levels, levels), axis=-1).reshape(255, 510)
+    rotated = np.pad(rotated, [(0, 0), (0, 2)], constant_values=127)
+    x, encoding = oracle.rotated(rotated).astype(np.float32), Encoding(format, 32, 512)
+    weights = rng.choice(np.array([0, 255], np.uint8), encoding.nbytes - 128, p=[0.2, 0.8])
+    matrix = bound(encoding, np.ones(32, np.float32).tobytes() + weights.tobytes())
+    result = multiply(cpu, matrix, x)
+    kernels.select_isa("portable")
+    assert np.array_equal(result, multiply(cpu, matrix, x))
+
+
 @pytest.mark.parametrize(("format", "limit"), [(Format.GROUPED8, 128), (Format.GROUPED4, 8)])
 def test_the_largest_grouped_sums_do_not_saturate(format, limit, cpu):
     integers, x = np.repeat([[-limit], [limit - 1]], 96, 1), np.repeat([[127], [-127]], 96, 1)

@@ -5,13 +5,13 @@ static volatile int32_t unforeseeable = 1;
 /* The dot products of a full tile, without its memory traffic. Returns how many multiply-adds it did. */
 static int64_t spin_dots(int rounds) {
     vi sums[DOT_TOKENS][2];
-    Operand w[2] = {v_weights(v_splat_int(unforeseeable)), v_weights(v_splat_int(unforeseeable))};
-    _Alignas(64) uint8_t inputs[DOT_TOKENS][4 * INPUT_BYTES] = {{0}};
+    vi w[2] = {v_splat_int(unforeseeable), v_splat_int(unforeseeable)};
+    _Alignas(64) uint8_t inputs[DOT_TOKENS][4] = {{0}};
     UNROLL for (int t = 0; t < DOT_TOKENS; t++) sums[t][0] = sums[t][1] = v_splat_int(t);
     for (int round = 0; round < rounds; round++) {
         __asm__ volatile("" : : "r"(inputs) : "memory"); /* so that they are loaded each round, as in a product */
         UNROLL for (int t = 0; t < DOT_TOKENS; t++) {
-            Operand x = v_inputs(inputs[t]);
+            vi x = v_splat_bytes(inputs[t]);
             sums[t][0] = v_dot4(sums[t][0], w[0], x);
             sums[t][1] = v_dot4(sums[t][1], w[1], x);
         }

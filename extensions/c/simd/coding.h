@@ -30,7 +30,7 @@ static void hadamard(const float *row, int cols, float *out) {
 }
 
 /* `values` has `count` floats, a multiple of 32. A NaN counts as infinite, so that the scale passes it on. */
-INLINE Block quantise_bytes(const float *values, int count, uint8_t *out, const int as_inputs) {
+INLINE Block quantise_bytes(const float *values, int count, uint8_t *out, const int in_blocks) {
     vf largest = {0};
     for (int i = 0; i < count; i += LANES)
         largest = v_max(largest, v_min(v_abs(v_load(values + i)), v_splat(INFINITY)));
@@ -40,7 +40,7 @@ INLINE Block quantise_bytes(const float *values, int count, uint8_t *out, const 
         vi sum = {0};
         for (int i = half * count / 2; i < (half + 1) * count / 2; i += LANES) {
             vi rounded = v_round(v_max(v_load(values + i) * inverse, v_splat(-127)));
-            if (as_inputs) v_store_inputs(out + i * INPUT_BYTES, rounded);
+            if (in_blocks) v_store_inputs(out + i * INPUT_BYTES, rounded);
             else v_store_i8(out + i, rounded);
             sum += (vi)((vu)rounded << 24) >> 24;
         }
@@ -54,7 +54,11 @@ static void code_rotated(const float *row, int cols, uint8_t *out) {
     int width = padded(cols);
     _Alignas(64) float rotated[width];
     hadamard(row, cols, rotated);
-    *(Block *)(out + width * INPUT_BYTES) = quantise_bytes(rotated, width, out, 1);
+    Block block = quantise_bytes(rotated, width, out, 0);
+#ifdef SPILLS
+    block.spills = spill_excess((int8_t *)out, width, (Spill *)(out + width));
+#endif
+    *(Block *)(out + width * INPUT_BYTES) = block;
 }
 
 static float quantise_weights(const float *rotated, int cols, uint8_t *out) {

@@ -31,18 +31,30 @@ INLINE void prefetch_weights(const uint8_t *weights, const int tokens) {
 }
 
 /* Four columns of `width` vectors of rows, from each half of a tile in turn. */
-INLINE void load_weights(const uint8_t *weights, vi table, const int width, const int four_bit, Operand *w) {
+INLINE void load_weights(const uint8_t *weights, vi table, const int width, const int four_bit, vi *w) {
     const int32_t unbias = WEIGHT_BIAS ? 0 : (int32_t)0x80808080;
     UNROLL for (int v = 0; v < width; v++) {
         vi bytes = (vi)v_load(weights + v * 4 * LANES);
         if (four_bit) {
-            w[2 * v] = v_weights(v_lookup(table, bytes & 0x0f0f0f0f));
-            w[2 * v + 1] = v_weights(v_lookup(table, (vi)((vu)bytes >> 4) & 0x0f0f0f0f));
+            w[2 * v] = v_lookup(table, bytes & 0x0f0f0f0f);
+            w[2 * v + 1] = v_lookup(table, (vi)((vu)bytes >> 4) & 0x0f0f0f0f);
         } else {
-            w[2 * v] = v_weights(bytes ^ unbias);
-            w[2 * v + 1] = v_weights((vi)v_load(weights + 64 + v * 4 * LANES) ^ unbias);
+            w[2 * v] = bytes ^ unbias;
+            w[2 * v + 1] = (vi)v_load(weights + 64 + v * 4 * LANES) ^ unbias;
         }
     }
+}
+
+INLINE void add_spills(const uint8_t *weights, const uint8_t *row, int cols, vi table, const int width,
+                       const int four_bit, vi *sums) {
+#ifdef SPILLS
+    const Spill *spill = (const Spill *)(row + cols), *end = spill + ((const Block *)(row + 2 * cols))->spills;
+    for (; spill < end; spill++) {
+        vi w[2 * HALF_VECTORS], four = v_splat_int(spill->excess << 8);
+        load_weights(weights + spill->four * (four_bit ? 64 : 128), table, width, four_bit, w);
+        UNROLL for (int v = 0; v < 2 * width; v++) sums[v] = v_dot4(sums[v], w[v], four);
+    }
+#endif
 }
 
 /* Covers `width` vectors of rows in each half of the tile, from vector `first`. Integer sums are exact,
@@ -54,7 +66,8 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
     const int cols = padded(group->matrix->cols), per_scale = group->matrix->group;
     const int run = !grouped ? cols : per_scale % 32 ? 16 : 32;
     const float *scales = (const float *)group->tile + first * LANES;
-    const uint8_t *weights = group->tile + tile_scale_bytes(group->matrix) + first * 4 * LANES;
+    const uint8_t *first_weights = group->tile + tile_scale_bytes(group->matrix) + first * 4 * LANES;
+    const uint8_t *weights = first_weights;
     const uint8_t *ahead = group->ahead, *ahead_end = group->ahead_end, *then = group->then;
     const ptrdiff_t ahead_step = group->ahead_step;
     const uint8_t *values[DOT_TOKENS];
@@ -72,13 +85,14 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
         ptrdiff_t col = start;
         do {
             UNROLL for (int step = 0; step < steps; step++, col += 4) {
-                Operand w[2 * HALF_VECTORS];
+                vi w[2 * HALF_VECTORS];
                 load_weights(weights, table, width, four_bit, w);
                 prefetch_weights(ahead, tokens);
                 if (!four_bit) prefetch_weights(ahead + 64, tokens);
                 UNROLL for (int t = 0; t < tokens; t++) {
-                    Operand four = v_inputs(values[t] + col * INPUT_BYTES);
-                    UNROLL for (int v = 0; v < 2 * width; v++) sums[t][v] = v_dot4(sums[t][v], w[v], four);
+                    UNROLL for (int v = 0; v < 2 * width; v++)
+                        sums[t][v] = grouped ? v_block_dot4(sums[t][v], w[v], values[t], col)
+                                             : v_dot4(sums[t][v], w[v], v_splat_bytes(values[t] + col));
                 }
                 weights += four_bit ? 64 : 128;
                 ahead += ahead_step;
@@ -87,6 +101,7 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
         } while (col < start + run);
 
         UNROLL for (int t = 0; t < tokens; t++) {
+            if (!grouped) add_spills(first_weights, values[t], cols, table, width, four_bit, sums[t]);
             float input_scale = ((const Block *)(values[t] + cols * INPUT_BYTES))[start / 32].scale;
             UNROLL for (int v = 0; v < 2 * width; v++) {
                 const int row = v / 2 * LANES + v % 2 * TILE_ROWS / 2;

@@ -5,7 +5,7 @@
  *   DOT_TOKENS, FLOAT_TOKENS, PANEL_VECTORS   tile sizes that keep the accumulators in registers
  *   WEIGHT_BIAS             128 if v_dot4 takes unsigned weights, else 0
  *   v_dot4(sum, w, x)       adds to each lane the dot product of its four bytes of w and x
- *                           (a set that wants wider inputs also defines INPUT_BYTES and what vector.h has under it)
+ *                           (x86 without VNNI takes it from byte_dots.h and word_dots.h)
  *   v_lookup(table, index)  each byte looked up in a table of 16
  *   v_max(a, b), v_min(a, b)  b if a is NaN
  *   v_fma, v_swap (lane i with lane i ^ distance), v_sum4 (four vectors' sums)

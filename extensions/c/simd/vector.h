@@ -32,15 +32,17 @@ INLINE void v_store_some(float *to, int count, vf v) {
     }
 }
 
-#ifndef INPUT_BYTES
-#define INPUT_BYTES 1
-typedef vi Operand;
-INLINE Operand v_weights(vi bytes) { return bytes; }
-
-INLINE Operand v_inputs(const uint8_t *four) {
+INLINE vi v_splat_bytes(const uint8_t *four) {
     int32_t word;
     memcpy(&word, four, 4);
     return v_splat_int(word);
+}
+
+#ifndef INPUT_BYTES
+#define INPUT_BYTES 1
+
+INLINE vi v_block_dot4(vi sum, vi w, const uint8_t *row, ptrdiff_t col) {
+    return v_dot4(sum, w, v_splat_bytes(row + col));
 }
 
 INLINE void v_store_inputs(uint8_t *to, vi v) { v_store_i8(to, v); }
