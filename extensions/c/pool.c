@@ -60,15 +60,16 @@ static int has_work(Pool *pool) {
 /* Decoding is bound by RAM, which would stand idle while one thread runs Python or a small kernel. */
 static void read_ahead(Pool *pool) {
     const uintptr_t end = atomic_load_explicit(&pool->ahead_end, memory_order_relaxed);
-    while (!has_work(pool) && atomic_load_explicit(&pool->ahead, memory_order_relaxed) < end) {
+    if (atomic_load_explicit(&pool->ahead, memory_order_relaxed) < end) {
         uintptr_t start = atomic_fetch_add_explicit(&pool->ahead, READ_AHEAD_STEP, memory_order_relaxed);
         for (int i = 0; i < READ_AHEAD_STEP; i += 64) __builtin_prefetch((const void *)(start + i), 0, 2);
     }
 }
 
 static int wait_for_work(Pool *pool) {
+    if (has_work(pool)) return 1;
     read_ahead(pool);
-    return has_work(pool);
+    return 0;
 }
 
 void pool_read_ahead(Pool *pool, const void *memory) {
