@@ -81,17 +81,45 @@ void run_attention(Pool *pool, const Attention *a) {
 }
 
 /* A token that sees no more than `chosen_count` keys attends to all of them, and needs no list. */
+static int keys_to_rank(const Indexing *job, int token) {
+    int key_count = job->tokens.positions[token] + 1;
+    return key_count > job->chosen_count ? key_count : 0;
+}
+
+static void choose_best(const Indexing *job, int token, const float *scores) {
+    select_top(scores, keys_to_rank(job, token), job->chosen_count, job->chosen + token * job->chosen_stride);
+}
+
 static void index_task(const void *argument, int begin, int end, int thread) {
     const Indexing *job = argument;
     float *scores = job->scores.data + thread * job->scores.stride;
     for (int token = begin; token < end; token++) {
-        int key_count = job->tokens.positions[token] + 1;
-        if (key_count <= job->chosen_count) continue;
-        isa->index_scores(job, token, scores);
-        select_top(scores, key_count, job->chosen_count, job->chosen + token * job->chosen_stride);
+        if (!keys_to_rank(job, token)) continue;
+        isa->index_scores(job, token, 0, ceil_div(keys_to_rank(job, token), PAGE_TOKENS), scores);
+        choose_best(job, token, scores);
     }
 }
 
+typedef struct {
+    const Indexing *indexing;
+    int token;
+} PagesJob;
+
+static void index_pages_task(const void *argument, int begin, int end, int thread) {
+    const PagesJob *job = argument;
+    isa->index_scores(job->indexing, job->token, begin, end, job->indexing->scores.data);
+}
+
+/* With fewer tokens than threads, as when decoding, the threads share each token's pages. */
 void run_indexer(Pool *pool, const Indexing *indexing) {
-    pool_run(pool, index_task, indexing, indexing->queries.count, 1);
+    const int count = indexing->queries.count;
+    if (count >= pool_threads(pool)) {
+        pool_run(pool, index_task, indexing, count, 1);
+        return;
+    }
+    for (int token = 0; token < count; token++) {
+        const int pages = ceil_div(keys_to_rank(indexing, token), PAGE_TOKENS);
+        pool_run(pool, index_pages_task, &(PagesJob){indexing, token}, pages, 1);
+        if (pages) choose_best(indexing, token, indexing->scores.data);
+    }
 }

@@ -61,7 +61,7 @@ typedef struct {
     float (*maximum)(const float *row, int count);
     float (*exponentials)(const float *row, int count, float shift, float scale, float *out);
     void (*attend)(const QueryBlock *block);
-    void (*index_scores)(const Indexing *indexing, int token, float *scores);
+    void (*index_scores)(const Indexing *indexing, int token, int first_page, int end_page, float *scores);
     int64_t (*spin_dots)(int rounds);
     void (*read_memory)(const uint8_t *memory, ptrdiff_t size);
 } Isa;

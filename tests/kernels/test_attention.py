@@ -114,6 +114,10 @@ def test_the_indexer_keeps_the_best_keys_with_ties_to_the_earliest(length, heads
     for row, position in enumerate(positions):
         scores = weights[row] @ np.maximum(queries[row] @ keys[: position + 1].T, 0)
         assert chosen.array()[row].view(np.int32).tolist() == sorted(oracle.best(scores, limit))
+        alone = blank(1, limit)  # threads share its pages
+        query = buffer(queries[row].reshape(1, -1))
+        kernels.choose_keys(span_of(cpu, table, [position]), query, buffer(weights[row : row + 1]), plane, alone)
+        assert alone.array().tobytes() == chosen.array()[row].tobytes()
 
 
 def test_the_indexer_gives_distinct_keys_for_nan_scores(cpu, rng):

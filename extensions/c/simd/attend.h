@@ -150,14 +150,14 @@ static void attend(const QueryBlock *block) {
     }
 }
 
-/* scores[key] = sum over heads of weight * relu(query . key), for whole pages up to the token's own. */
-static void index_scores(const Indexing *indexing, int token, float *scores) {
+/* scores[key] = sum over heads of weight * relu(query . key), for those of the pages that the token can see. */
+static void index_scores(const Indexing *indexing, int token, int first_page, int end_page, float *scores) {
     const Plane *keys = &indexing->keys;
     const int heads = indexing->head_weights.width, key_count = indexing->tokens.positions[token] + 1;
     const float *head_weights = indexing->head_weights.data + token * indexing->head_weights.stride;
     uint8_t *const *pages = indexing->tokens.pages[token];
     _Alignas(64) float dots[PANEL_ROWS][PAGE_TOKENS];
-    for (int start = 0; start < key_count; start += PAGE_TOKENS) {
+    for (int start = first_page * PAGE_TOKENS; start < least(end_page * PAGE_TOKENS, key_count); start += PAGE_TOKENS) {
         memset(scores + start, 0, PAGE_TOKENS * sizeof(float));
         for (int first = 0; first < heads; first += PANEL_ROWS) {
             const int rows = least(PANEL_ROWS, heads - first);
