@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from mmap import mmap
 from typing import Any, TypeAlias, final
 
@@ -156,6 +156,28 @@ class Mixer:
     def group(self) -> list[int]: ...
     def run(self, experts: list[Expert], residual: Buffer) -> None: ...
     def finish(self, residual: Buffer) -> None: ...
+
+class Steps:
+    def add(self, kernel: Callable[..., None], *arguments: object) -> None: ...
+    def __call__(self, place: Cpu | Span, picks: Picks | None = None) -> None: ...
+
+@final
+class Sweep:
+    @property
+    def attention_s(self) -> float: ...
+    @property
+    def feed_forward_s(self) -> float: ...
+    @property
+    def lookups(self) -> int: ...
+    def __init__(
+        self,
+        layers: Iterable[Iterable[object]],
+        resident: list[dict[int, Expert]],
+        normed: Buffer,
+        residual: Buffer,
+        counts: NDArray[np.int32],
+    ) -> None: ...
+    def run(self, span: Span, mixer: Mixer, layer: int, seconds: float) -> int: ...
 
 @final
 class Sampler:

@@ -5,8 +5,10 @@ The parts are included into one module, so that they share one pool and one choi
 """
 
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, uint8_t, uint64_t, uintptr_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 cimport native as c
 
@@ -35,4 +37,5 @@ include "rows.pxi"
 include "attention.pxi"
 include "routing.pxi"
 include "mixer.pxi"
+include "steps.pxi"
 include "sampling.pxi"

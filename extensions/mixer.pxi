@@ -89,11 +89,12 @@ cdef class Mixer:
     def any_order(self):
         return self.picks.count <= ANY_ORDER_TOKENS
 
-    def begin(self):
+    cpdef begin(self):
         self.picks.count = self.taken = self.grouped = 0
 
-    def take(self, Buffer x not None):
+    cpdef take(self, Buffer x):
         """Keep the inputs of the tokens that were just routed into `picks`."""
+        require(x is not None, "the input is missing")
         cdef c.Rows rows = x.read_exactly(self.picks.count - self.taken)
         cdef c.Conversion conversions[3]
         cdef c.Coded target
@@ -110,7 +111,7 @@ cdef class Mixer:
         self.taken = self.picks.count
         self.grouped = False
 
-    def group(self):
+    cpdef list group(self):
         """The experts that any token chose, in ascending order."""
         cdef Picks picks = self.picks
         cdef int expert, row, rank, end = 0
@@ -136,7 +137,7 @@ cdef class Mixer:
         self.grouped = True
         return [self.needed[row] for row in range(self.needed_count)]
 
-    def run(self, list experts not None, Buffer residual not None):
+    cpdef run(self, list experts, Buffer residual):
         cdef c.Rows out = self.residual_rows(residual)
         cdef c.CProduct ups[WAVE_EXPERTS]
         cdef c.CProduct downs[WAVE_EXPERTS]
@@ -160,7 +161,7 @@ cdef class Mixer:
             self.run_wave(ups, downs, size, rows)
         self.grouped = True
 
-    def finish(self, Buffer residual not None):
+    cpdef finish(self, Buffer residual):
         cdef c.Rows out = self.residual_rows(residual)
         cdef int i, pick
         for i in range(self.needed_count):
@@ -172,7 +173,7 @@ cdef class Mixer:
 
     cdef c.Rows residual_rows(self, Buffer residual) except *:
         require(self.grouped, "the tokens are not grouped")
-        require(residual.width == self.hidden, "the residual has another width")
+        require(residual is not None and residual.width == self.hidden, "the residual has another width")
         return residual.read_exactly(self.taken)
 
     cdef int end_of(self, int expert) noexcept:

@@ -19,7 +19,7 @@ Config = TypeVar("Config", bound=ModelConfig)
 
 
 class Router(Protocol):
-    def __call__(self, cpu: Cpu, picks: Picks) -> None:
+    def __call__(self, cpu: Cpu, picks: Picks, /) -> None:
         """Choose experts for the rows of `blueprint.normed`."""
 
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from colibrid.extensions import kernels
-from colibrid.extensions.kernels import Buffer, Product, Products, Span
+from colibrid.extensions.kernels import Buffer, Cpu, Product, Products, Span, Steps
 from colibrid.families.blocks.basic import Norm, Rope, decoder, linear
 from colibrid.families.blocks.glm import dense_layers, glm_layer
 from colibrid.families.blocks.latent_attention import LATENT_EPS, LatentAttention, LatentConfig, query_latent
@@ -46,31 +46,23 @@ class DsaConfig(LatentConfig, kw_only=True):
         return [kind in ("full", "F") for kind in kinds]
 
 
-class Indexer:
+class Indexer(Steps):
     def __init__(self, model: Blueprint, config: DsaConfig, layer: int, rope: Rope, chosen: Buffer) -> None:
-        prefix, size = f"model.layers.{layer}.self_attn.indexer", config.index_head_dim
-        self.rope, self.chosen, self.heads = rope, chosen, config.index_n_heads
-        self.choose = model.family.kernels.indexer or kernels.choose_keys
-        self.q = model.scratch("index_q", self.heads * size)
-        self.k = model.scratch("index_k", size)
-        self.head_weights = model.scratch("index_weights", self.heads)
-        self.keys = model.plane(1, size, transposed=True)
-        weigh = model.matrix(f"{prefix}.weights_proj.weight", self.heads, config.hidden_size, role="exact")
-        self.project = Products(
-            linear(model, f"{prefix}.wq_b", query_latent(model, config.q_lora_rank), self.q),
-            linear(model, f"{prefix}.wk", model.normed, self.k),
-            Product(weigh, model.normed, self.head_weights),
+        prefix, heads, size = f"model.layers.{layer}.self_attn.indexer", config.index_n_heads, config.index_head_dim
+        q, k = model.scratch("index_q", heads * size), model.scratch("index_k", size)
+        head_weights, keys = model.scratch("index_weights", heads), model.plane(1, size, transposed=True)
+        weigh = model.matrix(f"{prefix}.weights_proj.weight", heads, config.hidden_size, role="exact")
+        project = Products(
+            linear(model, f"{prefix}.wq_b", query_latent(model, config.q_lora_rank), q),
+            linear(model, f"{prefix}.wk", model.normed, k),
+            Product(weigh, model.normed, head_weights),
         )
-        self.norm = Norm(model, f"{prefix}.k_norm", self.k, self.k, eps=LATENT_EPS, bias=True)
-
-    def __call__(self, span: Span) -> None:
-        cpu = span.cpu
-        self.project(cpu)
-        self.norm(cpu)
-        self.rope(cpu, self.q, self.heads)
-        self.rope(cpu, self.k, 1)
-        kernels.store(span, self.k, self.keys)
-        self.choose(span, self.q, self.head_weights, self.keys, self.chosen)
+        self.add(project, Cpu)
+        self.add(Norm(model, f"{prefix}.k_norm", k, k, eps=LATENT_EPS, bias=True))
+        self.add(rope.turning(q, heads))
+        self.add(rope.turning(k, 1))
+        self.add(kernels.store, Span, k, keys)
+        self.add(model.family.kernels.indexer or kernels.choose_keys, Span, q, head_weights, keys, chosen)
 
 
 def build(config: DsaConfig, model: Blueprint) -> Network:

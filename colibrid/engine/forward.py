@@ -12,9 +12,12 @@ from colibrid.engine.sizes import Sizes
 from colibrid.engine.weights import float_rows
 from colibrid.experts.cache import ExpertCache
 from colibrid.experts.pilot import LAYERS_AHEAD, Pilot
-from colibrid.extensions.kernels import Buffer, Cpu, Mixer, PageTable, Picks, Span, Tally
+from colibrid.extensions.kernels import Buffer, Cpu, Mixer, PageTable, Picks, Span, Sweep, Tally
 from colibrid.families.blueprint import SPAN_TOKENS, Blueprint
 from colibrid.families.family import Layer
+from colibrid.options import MAX_KV_SLOTS
+
+SWEEP_S = 0.05  # so that STOP, CANCEL and the watchdog's heartbeat wait little longer
 
 Rows = Sequence[NDArray[np.float32]]  # some tokens' rows in each carried buffer; the residual comes first
 
@@ -62,6 +65,11 @@ class Forward:
         self._early_picks = Picks(SPAN_TOKENS, model.banks[0].count, model.banks[0].top_k)
         self._mixed = Buffer(model.residual.width)  # the residual of all the rows that the experts add to
         self._bound: Rows = ()
+        self._swept_counts = np.zeros((len(model.banks), model.banks[0].count), np.int32)
+        layers = [
+            (x.attention, x.norm, x.router, x.mlp, self._bank_of.get(n)) for n, x in enumerate(model.network.layers)
+        ]
+        self._sweep = Sweep(layers, cache.resident, model.normed, model.residual, self._swept_counts)
 
     def begin(
         self, workspace: Workspace, tokens: Sequence[int], tables: Sequence[PageTable], positions: Sequence[int]
@@ -76,10 +84,13 @@ class Forward:
         return Pass(workspace, len(tokens), spans, Profile(forwards=1))
 
     def advance(self, work: Pass, first_wanted: int, *, predict: bool) -> None:
-        """Run the next layer. Logits will be asked for from row `first_wanted` on.
+        """Run the next layer, or several quick ones. Logits will be asked for from row `first_wanted` on.
 
         Raises StorageError if an expert cannot be read, and the pass is then of no further use.
         """
+        if self._cache.is_complete and work.size <= MAX_KV_SLOTS and not first_wanted:
+            self._sweep_layers(work)
+            return
         layer, profile, began = self._model.network.layers[work.layer], work.profile, perf_counter()
         for span, rows in work.spans:
             self._bind(rows)
@@ -125,6 +136,23 @@ class Forward:
             for buffer, memory in zip(self._model.carried_buffers, rows, strict=True):
                 buffer.bind(memory)
 
+    def _sweep_layers(self, work: Pass) -> None:
+        [(span, rows)], sweep, first, profile = work.spans, self._sweep, work.layer, work.profile
+        self._bind(rows)
+        work.layer = sweep.run(span, work.workspace.mixer, first, SWEEP_S)
+        for layer in range(first, work.layer):
+            if (bank := self._bank_of.get(layer)) is not None:
+                self._observe(bank, self._swept_counts[bank], work.size)
+        profile.attention_s += sweep.attention_s
+        profile.matmul_s += sweep.feed_forward_s
+        profile.lookups += sweep.lookups
+        profile.hits += sweep.lookups
+        self.heartbeat = perf_counter()
+
+    def _observe(self, bank: int, counts: NDArray[np.int32], tokens: int) -> None:
+        self._routed.add(bank, counts)
+        self._cache.policy.observe(bank, counts, tokens)
+
     def _feed_forward(self, work: Pass, layer: Layer, first: int, parts: list[Rows], predict: bool) -> None:
         if not layer.router:
             self._run_mlp(layer, parts, normed=False)
@@ -137,8 +165,7 @@ class Forward:
             layer.router(cpu, mixer.picks)
             mixer.take(self._model.normed)
         needed = mixer.group()
-        self._routed.add(bank, mixer.counts)
-        cache.policy.observe(bank, mixer.counts, work.size - first)
+        self._observe(bank, mixer.counts, work.size - first)
         missing = cache.request(bank, needed)
         work.profile.lookups += len(needed)
         work.profile.hits += len(needed) - missing

@@ -3,12 +3,12 @@
 from typing import Literal
 
 from colibrid.extensions import kernels
-from colibrid.extensions.kernels import Products, Span
+from colibrid.extensions.kernels import Cpu, Products, Span, Steps
 from colibrid.families.blocks.basic import Norm, Rope, linear, residual_norm
 from colibrid.families.blueprint import Blueprint
 
 
-class Attention:
+class Attention(Steps):
     def __init__(
         self,
         model: Blueprint,
@@ -23,41 +23,25 @@ class Attention:
     ) -> None:
         config, prefix = model.config, f"model.layers.{layer}.self_attn"
         size, bias = config.head_size, config.attention_bias
-        self.heads, self.kv_heads = config.num_attention_heads, config.kv_heads
-        self.rope, self.clip, self.scale = rope, clip, scale or size**-0.5
-        self.attend = model.family.kernels.attention
-        self.q = model.scratch("q", self.heads * size)
-        self.k = model.scratch("k", self.kv_heads * size)
-        self.v = model.scratch("v", self.kv_heads * size)
-        self.mixed = model.scratch("mixed", self.heads * size)
-        self.keys = model.plane(self.kv_heads, size, transposed=True)
-        self.values = model.plane(self.kv_heads, size)
+        heads, kv_heads = config.num_attention_heads, config.kv_heads
+        parts = {n: model.scratch(n, (heads if n == "q" else kv_heads) * size) for n in "qkv"}
+        q, k, v = parts.values()
+        mixed = model.scratch("mixed", heads * size)
+        keys, values = model.plane(kv_heads, size, transposed=True), model.plane(kv_heads, size)
 
-        self.norm = residual_norm(model, f"model.layers.{layer}.input_layernorm")
-        parts = {"q": self.q, "k": self.k, "v": self.v}
-        self.project = Products(
-            *(linear(model, f"{prefix}.{n}_proj", model.normed, parts[n], bias=bias) for n in parts)
+        self.add(residual_norm(model, f"model.layers.{layer}.input_layernorm"))
+        self.add(
+            Products(*(linear(model, f"{prefix}.{n}_proj", model.normed, parts[n], bias=bias) for n in parts)), Cpu
         )
-        self.qk_norms = [
-            Norm(model, f"{prefix}.{n}_norm", parts[n], parts[n], size=size if qk_norm == "head" else 0)
-            for n in ("qk" if qk_norm else "")
-        ]
-        self.output = Products(
-            linear(model, f"{prefix}.o_proj", self.mixed, model.residual, bias=bias and output_bias, scale=output_scale)
-        )
-
-    def __call__(self, span: Span) -> None:
-        cpu = span.cpu
-        self.norm(cpu)
-        self.project(cpu)
-        for norm in self.qk_norms:
-            norm(cpu)
-        if self.clip is not None:
-            for part in (self.q, self.k, self.v):
-                kernels.clamp(part, self.clip)
-        self.rope(cpu, self.q, self.heads)
-        self.rope(cpu, self.k, self.kv_heads)
-        kernels.store(span, self.k, self.keys)
-        kernels.store(span, self.v, self.values)
-        self.attend(span, self.q, self.mixed, self.keys, self.values, self.scale)
-        self.output(cpu)
+        for n in "qk" if qk_norm else "":
+            self.add(Norm(model, f"{prefix}.{n}_norm", parts[n], parts[n], size=size if qk_norm == "head" else 0))
+        if clip is not None:
+            for part in (q, k, v):
+                self.add(kernels.clamp, part, clip)
+        self.add(rope.turning(q, heads))
+        self.add(rope.turning(k, kv_heads))
+        self.add(kernels.store, Span, k, keys)
+        self.add(kernels.store, Span, v, values)
+        self.add(model.family.kernels.attention, Span, q, mixed, keys, values, scale or size**-0.5)
+        output = linear(model, f"{prefix}.o_proj", mixed, model.residual, bias=bias and output_bias, scale=output_scale)
+        self.add(Products(output), Cpu)

@@ -4,24 +4,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibrid.extensions import kernels
-from colibrid.extensions.kernels import Buffer, Cpu, Product, Products, Span
+from colibrid.extensions.kernels import Buffer, Cpu, Product, Products, Span, Steps
 from colibrid.families.blueprint import HEAD_TOKENS, Blueprint
 from colibrid.families.family import Layer, Network
 
 
-class Norm:
+class Norm(Steps):
     """RMSNorm from `x` to `out`, over each run of `size` columns. With a bias it is LayerNorm."""
 
     def __init__(
         self, model: Blueprint, name: str, x: Buffer, out: Buffer, *, size: int = 0, eps: float = 0, bias: bool = False
     ) -> None:
-        self.x, self.out = x, out
-        self.weight = model.vector(f"{name}.weight", size or x.width)
-        self.bias = model.vector(f"{name}.bias", size or x.width) if bias else None
-        self.eps = eps or model.config.rms_norm_eps
-
-    def __call__(self, cpu: Cpu) -> None:
-        kernels.normalise(cpu, self.x, self.out, self.weight, self.eps, self.bias)
+        weight = model.vector(f"{name}.weight", size or x.width)
+        shift = model.vector(f"{name}.bias", size or x.width) if bias else None
+        self.add(kernels.normalise, Cpu, x, out, weight, eps or model.config.rms_norm_eps, shift)
 
 
 def residual_norm(model: Blueprint, name: str) -> Norm:
@@ -50,8 +46,10 @@ class Rope:
         self.theta = model.config.rope_theta
         self.pairs = pairs
 
-    def __call__(self, cpu: Cpu, x: Buffer, heads: int, first: int = 0) -> None:
-        kernels.rotate(cpu, x, self.angles, heads, first, self.pairs)
+    def turning(self, x: Buffer, heads: int, first: int = 0) -> Steps:
+        steps = Steps()
+        steps.add(kernels.rotate, Cpu, x, self.angles, heads, first, self.pairs)
+        return steps
 
 
 def decoder(

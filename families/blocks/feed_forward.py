@@ -1,40 +1,31 @@
 """Dense MLPs, routers, and the usual names of routed experts."""
 
-from colibrid.extensions.kernels import Cpu, Picks, Product, Products
+from colibrid.extensions.kernels import Cpu, Picks, Product, Products, Steps
 from colibrid.families.blocks.basic import linear
 from colibrid.families.blueprint import Blueprint
 from colibrid.families.tensors import Source
 
 
-class Mlp:
+class Mlp(Steps):
     """residual += down(silu(gate x) * up x)"""
 
     def __init__(self, model: Blueprint, prefix: str, width: int) -> None:
         inner = model.scratch("mlp", width)
         gate, up = (model.matrix(f"{prefix}.{n}_proj.weight", width, model.normed.width) for n in ("gate", "up"))
-        self.widen = Products(Product(up, model.normed, inner, gate=gate))
-        self.narrow = Products(linear(model, f"{prefix}.down_proj", inner, model.residual))
-
-    def __call__(self, cpu: Cpu) -> None:
-        self.widen(cpu)
-        self.narrow(cpu)
+        self.add(Products(Product(up, model.normed, inner, gate=gate)), Cpu)
+        self.add(Products(linear(model, f"{prefix}.down_proj", inner, model.residual)), Cpu)
 
 
-class LinearRouter:
+class LinearRouter(Steps):
     """Float32 logits, then the family's routing kernel. `extra` is passed on to that kernel."""
 
     def __init__(
         self, model: Blueprint, name: str, experts: int, *extra: object, renormalise: bool, scale: float = 1
     ) -> None:
-        self.logits = model.scratch("router", experts)
+        logits = model.scratch("router", experts)
         weight = model.matrix(f"{name}.weight", experts, model.normed.width, role="exact")
-        self.project = Products(Product(weight, model.normed, self.logits))
-        self.route = model.family.kernels.router
-        self.settings = (renormalise, scale, *extra)
-
-    def __call__(self, cpu: Cpu, picks: Picks) -> None:
-        self.project(cpu)
-        self.route(cpu, self.logits, picks, *self.settings)
+        self.add(Products(Product(weight, model.normed, logits)), Cpu)
+        self.add(model.family.kernels.router, Cpu, logits, Picks, renormalise, scale, *extra)
 
 
 def separate_experts(model: Blueprint, layer: int, count: int, width: int) -> None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from colibrid.extensions import kernels
 from colibrid.extensions.formats import TILE_ROWS, round_up
-from colibrid.extensions.kernels import Buffer, Matrix, Product, Products, Span
+from colibrid.extensions.kernels import Buffer, Cpu, Matrix, Product, Products, Span, Steps
 from colibrid.families.blocks.basic import Norm, Rope, linear, residual_norm
 from colibrid.families.blocks.glm import GlmConfig, LayerKinds
 from colibrid.families.blueprint import Blueprint
@@ -37,7 +37,7 @@ def query_latent(model: Blueprint, rank: int) -> Buffer:
     return model.scratch("query_latent", rank)
 
 
-class LatentAttention:
+class LatentAttention(Steps):
     """`index`, if given, runs once the query latent is ready. Attention then covers only the `chosen` keys."""
 
     def __init__(
@@ -53,53 +53,35 @@ class LatentAttention:
         prefix, bias = f"model.layers.{layer}.self_attn", config.attention_bias
         heads, rank = config.num_attention_heads, config.kv_lora_rank
         nope, turned, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        self.heads, self.rank, self.nope, self.scale = heads, rank, nope, (nope + turned) ** -0.5
-        self.rope, self.index, self.chosen = rope, index, chosen
-        self.attend = model.family.kernels.attention
-        self.q = model.scratch("q", heads * (nope + turned))
-        self.kv = model.scratch("kv", rank + turned)
-        self.absorbed = model.scratch("absorbed", heads * (rank + turned))
-        self.mixed = model.scratch("mixed", heads * rank)
-        values = model.scratch("values", heads * value)
-        self.latents = model.plane(1, rank + turned)
+        q, kv = model.scratch("q", heads * (nope + turned)), model.scratch("kv", rank + turned)
+        absorbed, mixed = model.scratch("absorbed", heads * (rank + turned)), model.scratch("mixed", heads * rank)
+        values, latents = model.scratch("values", heads * value), model.plane(1, rank + turned)
 
-        latent = self.kv.columns(0, rank)
-        compress = linear(model, f"{prefix}.kv_a_proj_with_mqa", model.normed, self.kv, bias=bias)
-        self.prepare: list[Callable[[kernels.Cpu], None]] = [
-            residual_norm(model, f"model.layers.{layer}.input_layernorm")
-        ]
+        latent = kv.columns(0, rank)
+        compress = linear(model, f"{prefix}.kv_a_proj_with_mqa", model.normed, kv, bias=bias)
+        self.add(residual_norm(model, f"model.layers.{layer}.input_layernorm"))
         if config.q_lora_rank:
             low = query_latent(model, config.q_lora_rank)
-            self.prepare += [
-                Products(compress, linear(model, f"{prefix}.q_a_proj", model.normed, low, bias=bias)),
-                Norm(model, f"{prefix}.q_a_layernorm", low, low, eps=LATENT_EPS),
-                Products(linear(model, f"{prefix}.q_b_proj", low, self.q)),
-            ]
+            self.add(Products(compress, linear(model, f"{prefix}.q_a_proj", model.normed, low, bias=bias)), Cpu)
+            self.add(Norm(model, f"{prefix}.q_a_layernorm", low, low, eps=LATENT_EPS))
+            self.add(Products(linear(model, f"{prefix}.q_b_proj", low, q)), Cpu)
         else:
-            self.prepare.append(Products(compress, linear(model, f"{prefix}.q_proj", model.normed, self.q)))
-        self.prepare.append(Norm(model, f"{prefix}.kv_a_layernorm", latent, latent, eps=LATENT_EPS))
+            self.add(Products(compress, linear(model, f"{prefix}.q_proj", model.normed, q)), Cpu)
+        self.add(Norm(model, f"{prefix}.kv_a_layernorm", latent, latent, eps=LATENT_EPS))
+        self.add(rope.turning(q, heads, nope))
+        self.add(rope.turning(kv, 1, rank))
+        self.add(kernels.store, Span, kv, latents)
+        if index:
+            self.add(index, Span)
 
         source = Source(f"{prefix}.kv_b_proj.weight", (heads * (nope + value), rank))
         to_keys = _stack_heads(model, f"{prefix}.kv_b_proj.keys", source, heads, rank, nope, lambda w: w[:, :nope].mT)
         to_values = _stack_heads(model, f"{prefix}.kv_b_proj.values", source, heads, value, rank, lambda w: w[:, nope:])
-        self.absorb = _each_head(to_keys, heads, self.q, self.absorbed, rank)
-        self.expand = _each_head(to_values, heads, self.mixed, values, value)
-        self.output = Products(linear(model, f"{prefix}.o_proj", values, model.residual, bias=bias))
-
-    def __call__(self, span: Span) -> None:
-        cpu = span.cpu
-        for stage in self.prepare:
-            stage(cpu)
-        self.rope(cpu, self.q, self.heads, self.nope)
-        self.rope(cpu, self.kv, 1, self.rank)
-        kernels.store(span, self.kv, self.latents)
-        if self.index:
-            self.index(span)
-        self.absorb(cpu)
-        kernels.copy(self.q, self.absorbed, self.heads, self.nope, self.rank)
-        self.attend(span, self.absorbed, self.mixed, self.latents, self.scale, self.chosen)
-        self.expand(cpu)
-        self.output(cpu)
+        self.add(_each_head(to_keys, heads, q, absorbed, rank), Cpu)
+        self.add(kernels.copy, q, absorbed, heads, nope, rank)
+        self.add(model.family.kernels.attention, Span, absorbed, mixed, latents, (nope + turned) ** -0.5, chosen)
+        self.add(_each_head(to_values, heads, mixed, values, value), Cpu)
+        self.add(Products(linear(model, f"{prefix}.o_proj", values, model.residual, bias=bias)), Cpu)
 
 
 def _stack_heads(
