@@ -17,21 +17,31 @@ INLINE vi v_dot4(vi sum, vi w, vi x) {
     return sum;
 }
 
-INLINE int8_t excess_of(int16_t sum) { return sum > 128 ? sum - 128 : sum < -128 ? sum + 128 : 0; }
+/* Takes the excess out of 32 values. It comes back in the middle two bytes of each four. */
+INLINE __m256i take_excess(uint8_t *values) {
+    const __m256i bytes = _mm256_loadu_si256((__m256i *)values), limit = _mm256_set1_epi16(128);
+    const __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
+    const __m256i over = _mm256_sign_epi16(_mm256_subs_epu16(_mm256_abs_epi16(sums), limit), sums);
+    const __m256i excess = _mm256_blend_epi16(_mm256_slli_epi16(over, 8), over & _mm256_set1_epi16(0xff), 0xaa);
+    _mm256_storeu_si256((__m256i *)values, _mm256_sub_epi8(bytes, excess));
+    return excess;
+}
 
 /* `spills` has room for one in every four columns. Returns how many there are. */
-INLINE int spill_excess(int8_t *restrict values, int cols, Spill *restrict spills) {
+INLINE int spill_excess(uint8_t *values, int cols, Spill *spills) {
     int count = 0;
-    for (int four = 0; four < cols / 4; four++, values += 4) {
-        int8_t left = excess_of(values[0] + values[1]), right = excess_of(values[2] + values[3]);
-        values[1] -= left;
-        values[2] -= right;
-        spills[four].excess = (uint8_t)left | (uint8_t)right << 8;
-    }
-    for (int four = 0; four < cols / 4; four++) {
-        uint16_t excess = spills[four].excess;
-        spills[count] = (Spill){excess, four};
-        count += excess != 0;
+    for (int first = 0; first < cols / 4; first += 64) {
+        uint32_t excess[64];
+        uint64_t spilt = 0;
+        for (int i = 0; i < least(64, cols / 4 - first); i += 8) {
+            const __m256i eight = take_excess(values + 4 * (first + i));
+            _mm256_storeu_si256((__m256i *)(excess + i), eight);
+            spilt |= (uint64_t)_mm256_movemask_ps((__m256)_mm256_cmpgt_epi32(eight, _mm256_setzero_si256())) << i;
+        }
+        for (; spilt; spilt &= spilt - 1) {
+            const int i = __builtin_ctzll(spilt);
+            spills[count++] = (Spill){excess[i] >> 8, first + i};
+        }
     }
     return count;
 }

@@ -56,7 +56,7 @@ static void code_rotated(const float *row, int cols, uint8_t *out) {
     hadamard(row, cols, rotated);
     Block block = quantise_bytes(rotated, width, out, 0);
 #ifdef SPILLS
-    block.spills = spill_excess((int8_t *)out, width, (Spill *)(out + width));
+    block.spills = spill_excess(out, width, (Spill *)(out + width));
 #endif
     *(Block *)(out + width * INPUT_BYTES) = block;
 }

@@ -24,10 +24,12 @@ INLINE vi level_table(const int8_t *levels) {
     return (vi)v_load(table);
 }
 
-/* The level must be a literal: clang does not wait for inlining to make it a constant. */
-INLINE void prefetch_weights(const uint8_t *weights, const int tokens) {
-    if (tokens > STREAMING_TOKENS) __builtin_prefetch(weights, 0, 2);
-    else __builtin_prefetch(weights, 0, 3);
+/* The more tokens share a tile, the less of the next one each has to fetch. Usually it is less than a line. */
+INLINE void prefetch_share(const uint8_t *weights, ptrdiff_t bytes) {
+    __builtin_prefetch(weights, 0, 2);
+    if (__builtin_expect(bytes <= 64, 1)) return;
+    PRAGMA(GCC unroll 1)
+    for (ptrdiff_t byte = 64; byte < bytes; byte += 64) __builtin_prefetch(weights + byte, 0, 2);
 }
 
 /* Four columns of `width` vectors of rows, from each half of a tile in turn. */
@@ -84,19 +86,25 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
         const int steps = tokens > STREAMING_TOKENS ? 4 : 1;
         ptrdiff_t col = start;
         do {
+            if (tokens > STREAMING_TOKENS) {
+                prefetch_share(ahead, steps * ahead_step);
+                ahead += steps * ahead_step;
+            }
             UNROLL for (int step = 0; step < steps; step++, col += 4) {
                 vi w[2 * HALF_VECTORS];
                 load_weights(weights, table, width, four_bit, w);
-                prefetch_weights(ahead, tokens);
-                if (!four_bit) prefetch_weights(ahead + 64, tokens);
+                if (tokens <= STREAMING_TOKENS) {
+                    __builtin_prefetch(ahead, 0, 3);
+                    if (!four_bit) __builtin_prefetch(ahead + 64, 0, 3);
+                    ahead += ahead_step;
+                    if (ahead == ahead_end) ahead = then;
+                }
                 UNROLL for (int t = 0; t < tokens; t++) {
                     UNROLL for (int v = 0; v < 2 * width; v++)
                         sums[t][v] = grouped ? v_block_dot4(sums[t][v], w[v], values[t], col)
                                              : v_dot4(sums[t][v], w[v], v_splat_bytes(values[t] + col));
                 }
                 weights += four_bit ? 64 : 128;
-                ahead += ahead_step;
-                if (tokens <= STREAMING_TOKENS && ahead == ahead_end) ahead = then;
             }
         } while (col < start + run);
 
@@ -212,13 +220,15 @@ static void multiply_group(const Product *product, const Matrix *matrix, int til
     const int step = is_four_bit(matrix->format) ? 64 : 128, scale_bytes = tile_scale_bytes(matrix);
     const int streaming = product->count <= STREAMING_TOKENS;
     const int lead = least(STREAM_AHEAD, size - scale_bytes - step);
+    const ptrdiff_t share = ceil_div(size, product->count);
     group.ahead_end = streaming ? group.tile + size : NULL;
     group.then = next + scale_bytes;
     for (int byte = 0; streaming && byte < scale_bytes; byte += 64) __builtin_prefetch(next + byte, 0, 2);
     if (matrix->format >= GROUPED8) memset(out, 0, count * sizeof(Sums));
-    for (int t = 0; t < count; t += DOT_TOKENS) {
-        int tokens = least(DOT_TOKENS, count - t);
-        group.ahead = streaming ? group.tile + scale_bytes + lead : next + size * (first + t) / product->count;
+    for (int t = 0, tokens; t < count; t += tokens) {
+        const int left = count - t;
+        tokens = left <= DOT_TOKENS ? left : least(DOT_TOKENS, (left + 1) / 2);
+        group.ahead = streaming ? group.tile + scale_bytes + lead : next + (first + t) * share;
         group.ahead_step = ceil_div(step * tokens, product->count);
         dot_kernels[matrix->format][tokens - 1](&group, group.inputs + t, out + t);
     }
