@@ -11,6 +11,7 @@
 #endif
 
 const Isa *isa = &isa_portable;
+int read_in_strands;
 
 static const Isa *supported(int index) {
     const Isa *found[5];
@@ -35,8 +36,14 @@ static const Isa *supported(int index) {
 }
 
 const char *isa_supported(int index) { return supported(index) ? supported(index)->name : NULL; }
-void isa_select(int index) { isa = supported(index); }
 const char *isa_name(void) { return isa->name; }
+
+void isa_select(int index) {
+    isa = supported(index);
+#if defined(__x86_64__)
+    read_in_strands = __builtin_cpu_is("intel");
+#endif
+}
 
 static double seconds(void) {
     struct timespec now;

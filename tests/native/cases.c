@@ -56,6 +56,11 @@ static void products(Pool *pool, int format) {
     }
     Matrix wide = random_matrix(format, 5, 10944, 128);
     multiply_and_record(pool, wide, random_rows(2, wide.cols));
+    const int usual = read_in_strands;
+    for (read_in_strands = 0; read_in_strands < 2; read_in_strands++)
+        for (int i = 0; i < COUNT(cols); i++)
+            multiply_and_record(pool, random_matrix(format, 70, 5 * cols[i], 32), random_rows(1, 5 * cols[i]));
+    read_in_strands = usual;
 }
 
 /* Every weight and input at an end of its range, in the widest row: the largest sums that can arise. */

@@ -23,15 +23,21 @@ static int64_t spin_dots(int rounds) {
     return (int64_t)rounds * DOT_TOKENS * 2 * 4 * LANES;
 }
 
-/* Two prefetched streams, as the decoding kernels read. */
-static void read_memory(const uint8_t *memory, ptrdiff_t size) {
-    const ptrdiff_t half = size / 128 * 64;
+INLINE void read_streams(const uint8_t *memory, ptrdiff_t size, const int streams, const int lead) {
+    const ptrdiff_t part = size / streams / 64 * 64;
     vi all = {0};
-    for (ptrdiff_t at = 0; at < half; at += 64) {
-        __builtin_prefetch(memory + at + STREAM_AHEAD);
-        __builtin_prefetch(memory + half + at + STREAM_AHEAD);
-        all ^= (vi)v_load(memory + at) ^ (vi)v_load(memory + half + at);
+    for (ptrdiff_t at = 0; at < part; at += 64) {
+        UNROLL for (int i = 0; i < streams; i++) {
+            __builtin_prefetch(memory + i * part + at + lead);
+            all ^= (vi)v_load(memory + i * part + at);
+        }
     }
     volatile int32_t used = v_sum_int(all & 1);
     (void)used;
+}
+
+/* Long prefetched streams: the best that the decoding kernels could do. */
+static void read_memory(const uint8_t *memory, ptrdiff_t size) {
+    if (read_in_strands) read_streams(memory, size, STRANDS, STRAND_AHEAD);
+    else read_streams(memory, size, 2, STREAM_AHEAD);
 }

@@ -4,6 +4,8 @@ enum {
     HALF_VECTORS = TILE_ROWS / 2 / LANES, /* vectors across half of a tile's rows */
     GROUP_TOKENS = 12,
     STREAM_AHEAD = 4096,
+    STRANDS = 4,
+    STRAND_AHEAD = 1024,
 };
 
 /* Up to GROUP_TOKENS tokens on their way through a tile. */
@@ -123,6 +125,34 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
     }
 }
 
+/* One token's rotated row, with the tile read as STRANDS runs of columns side by side. */
+INLINE void dot_strands(const Group *group, Sums *out, const int format) {
+    const int four_bit = is_four_bit(format), step = four_bit ? 64 : 128, cols = padded(group->matrix->cols);
+    const vi table = level_table(Q4_LEVELS);
+    const uint8_t *values = group->inputs[0], *weights = group->tile + sizeof(Sums);
+    const Block *block = (const Block *)(values + cols * INPUT_BYTES);
+    const ptrdiff_t strand_cols = cols / STRANDS, strand = strand_cols / 4 * step;
+    const uint8_t *ahead = weights + least(STRAND_AHEAD, strand - step);
+    vi sums[2 * HALF_VECTORS];
+    UNROLL for (int v = 0; v < 2 * HALF_VECTORS; v++) sums[v] = v_splat_int(WEIGHT_BIAS ? block->offset : 0);
+    for (ptrdiff_t col = 0, at = 0; col < strand_cols; col += 4, at += step) {
+        UNROLL for (int i = 0; i < STRANDS; i++) {
+            vi w[2 * HALF_VECTORS], four = v_splat_bytes(values + i * strand_cols + col);
+            load_weights(weights + i * strand + at, table, HALF_VECTORS, four_bit, w);
+            __builtin_prefetch(ahead + i * strand, 0, 3);
+            if (!four_bit) __builtin_prefetch(ahead + i * strand + 64, 0, 3);
+            UNROLL for (int v = 0; v < 2 * HALF_VECTORS; v++) sums[v] = v_dot4(sums[v], w[v], four);
+        }
+        ahead += step;
+        if (ahead == weights + strand) ahead = group->then;
+    }
+    add_spills(weights, values, cols, table, HALF_VECTORS, four_bit, sums);
+    UNROLL for (int v = 0; v < 2 * HALF_VECTORS; v++) {
+        const int row = v / 2 * LANES + v % 2 * TILE_ROWS / 2;
+        v_store(*out + row, v_from_int(sums[v]) * (v_load((const float *)group->tile + row) * block->scale));
+    }
+}
+
 /* Each format and token count is a function of its own, so that its accumulators stay in registers. */
 typedef void (*DotKernel)(const Group *group, const uint8_t *const *inputs, Sums *out);
 
@@ -224,6 +254,11 @@ static void multiply_group(const Product *product, const Matrix *matrix, int til
     group.ahead_end = streaming ? group.tile + size : NULL;
     group.then = next + scale_bytes;
     for (int byte = 0; streaming && byte < scale_bytes; byte += 64) __builtin_prefetch(next + byte, 0, 2);
+    if (read_in_strands && product->count == 1 && matrix->format <= Q4) {
+        if (matrix->format == Q8) dot_strands(&group, out, Q8);
+        else dot_strands(&group, out, Q4);
+        return;
+    }
     if (matrix->format >= GROUPED8) memset(out, 0, count * sizeof(Sums));
     for (int t = 0, tokens; t < count; t += tokens) {
         const int left = count - t;
