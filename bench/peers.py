@@ -9,6 +9,7 @@ ik_llama.cpp's llama-bench can only feed random tokens. Every run is a new proce
 import argparse
 import json
 import multiprocessing
+import re
 import statistics
 import subprocess
 import tempfile
@@ -38,7 +39,7 @@ class Case:
     prompt: int = 512
     decode: int = 64
     free_gb: float | None = None
-    flash_attention: bool = False  # llama.cpp's
+    flash_attention: bool = False  # llama.cpp's: it pays only on a long context
 
 
 CASES = {
@@ -46,7 +47,7 @@ CASES = {
     "wide": Case("wide"),
     "wide-3gb": Case("wide", decode=32, free_gb=3),
     "wide-4bit": Case("wide", bits=4),
-    "granite-8192": Case("granite", prompt=8192, decode=32),
+    "granite-8192": Case("granite", prompt=8192, decode=32, flash_attention=True),
 }
 WARM_UP = 32
 
@@ -86,10 +87,11 @@ def time_ik(case: Case, model: Path, program: Path) -> tuple[float, float]:
     if case.free_gb:
         drop_from_page_cache(model)
     command = [program, "-m", model, "-t", default_threads(), "-r", 1, "-o", "json", "-rtr", int(not case.free_gb)]
-    command += ["-p", case.prompt, "-n", 0, "-gp", f"{case.prompt},{case.decode}"]
-    output = subprocess.run(list(map(str, command)), capture_output=True, check=True, text=True).stdout
-    prefill, decode = json.loads(output[output.index("[\n") :])
-    return prefill["avg_ts"], decode["avg_ts"]
+    command += ["-p", 0, "-n", 0, "-gp", f"{case.prompt},{case.decode}", "-v"]
+    result = subprocess.run(list(map(str, command)), capture_output=True, check=True, text=True)
+    [(prefill_ms, tokens)] = re.findall(r"prompt eval time = +([\d.]+) ms / +(\d+)", result.stderr)
+    [decode_tok_s] = re.findall(r'"avg_ts": ([\d.]+)', result.stdout)
+    return 1000 * int(tokens) / float(prefill_ms), float(decode_tok_s)
 
 
 def machine_speeds(model: Path, isa: str | None = None) -> Speeds:

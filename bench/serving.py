@@ -1,6 +1,8 @@
 """What a shared daemon adds and costs, on real Granite unless it says otherwise."""
 
 import itertools
+import re
+import subprocess
 import tempfile
 import threading
 import time
@@ -9,11 +11,12 @@ from functools import partial
 import psutil
 
 from bench import granite
-from bench.harness import Timing, daemon, interleave, ratio, run_chosen, spread
+from bench.harness import TEMPERATURE, Daemon, Timing, daemon, interleave, ratio, run_chosen, spread
 from colibrid.experts.machine import default_threads
 from colibrid.serve.client import Client, Data, Progress
 
 RUNS = 5
+SAMPLE_HZ, SAMPLE_S = 2000, 3
 
 
 def turns() -> None:
@@ -88,5 +91,30 @@ def threads() -> None:
         print(f"  idle: {psutil.Process(server.process.pid).cpu_percent(10):.1f}% of a core")
 
 
+def python() -> None:
+    """Python's share of a Granite decode step: interpreter, NumPy and Cython, on any thread. Needs perf"""
+
+    def share(server: Daemon) -> float:
+        server.client.submit(granite.tokens(512), max_tokens=4000, temperature=TEMPERATURE, seed=0, ignore_eos=1)
+        replies = server.client.replies()
+        next(reply for reply in replies if isinstance(reply, Data))
+        with tempfile.NamedTemporaryFile() as data:
+            record = (
+                f"perf record -q -e cpu-clock -F {SAMPLE_HZ} -o {data.name} -p {server.process.pid} sleep {SAMPLE_S}"
+            )
+            subprocess.run(record.split(), check=True)
+            report = ["perf", "script", "-i", data.name, "-F", "ip,sym,dso"]
+            samples = subprocess.run(report, check=True, capture_output=True, text=True).stdout.splitlines()
+        kernel_work = re.compile(r"/kernels\.|/libm\.|vdso|kallsyms")  # the last two are the pool's clock and yields
+        return sum("__pyx" in line.lower() or not kernel_work.search(line) for line in samples) / SAMPLE_HZ / SAMPLE_S
+
+    def run() -> float:
+        with daemon(granite.packed()) as server:
+            server.wait_until_warm()
+            return 100 * share(server)
+
+    print(f"  {spread(run() for _ in range(RUNS))}% of the wall time")
+
+
 if __name__ == "__main__":
-    run_chosen({each.__name__: each for each in (turns, interruption, start, threads)})
+    run_chosen({each.__name__: each for each in (turns, interruption, start, threads, python)})
