@@ -102,24 +102,35 @@ static void index_task(const void *argument, int begin, int end, int thread) {
 
 typedef struct {
     const Indexing *indexing;
-    int token;
+    int pages; /* of the longest token */
 } PagesJob;
 
-static void index_pages_task(const void *argument, int begin, int end, int thread) {
+static void score_pages_task(const void *argument, int begin, int end, int thread) {
     const PagesJob *job = argument;
-    isa->index_scores(job->indexing, job->token, begin, end, job->indexing->scores.data);
+    const Rows scores = job->indexing->scores;
+    for (int token = begin / job->pages; token * job->pages < end; token++) {
+        const int first = most(begin - token * job->pages, 0), last = end - token * job->pages;
+        if (keys_to_rank(job->indexing, token))
+            isa->index_scores(job->indexing, token, first, last, scores.data + token * scores.stride);
+    }
 }
 
-/* With fewer tokens than threads, as when decoding, the threads share each token's pages. */
+static void choose_task(const void *argument, int begin, int end, int thread) {
+    const Indexing *job = argument;
+    for (int token = begin; token < end; token++)
+        if (keys_to_rank(job, token)) choose_best(job, token, job->scores.data + token * job->scores.stride);
+}
+
+/* With fewer tokens than threads, as when decoding, each token has a row of scores, and threads share its pages. */
 void run_indexer(Pool *pool, const Indexing *indexing) {
     const int count = indexing->queries.count;
     if (count >= pool_threads(pool)) {
         pool_run(pool, index_task, indexing, count, 1);
         return;
     }
-    for (int token = 0; token < count; token++) {
-        const int pages = ceil_div(keys_to_rank(indexing, token), PAGE_TOKENS);
-        pool_run(pool, index_pages_task, &(PagesJob){indexing, token}, pages, 1);
-        if (pages) choose_best(indexing, token, indexing->scores.data);
-    }
+    PagesJob job = {indexing};
+    for (int token = 0; token < count; token++)
+        job.pages = most(job.pages, ceil_div(keys_to_rank(indexing, token), PAGE_TOKENS));
+    pool_run(pool, score_pages_task, &job, count * job.pages, 1);
+    pool_run(pool, choose_task, indexing, count, 1);
 }

@@ -105,8 +105,10 @@ def test_chosen_keys_cannot_leave_the_sequence(cpu, rng):
 
 @both_types
 @pytest.mark.parametrize(("length", "heads", "limit"), [(131, 1, 1), (131, 13, 67), (4100, 7, 2048)])
-def test_the_indexer_keeps_the_best_keys_with_ties_to_the_earliest(length, heads, limit, half, cpu, rng):
+@pytest.mark.parametrize("threads", [2, 16])  # they share the nine tokens, or each token's pages
+def test_the_indexer_keeps_the_best_keys_with_ties_to_the_earliest(length, heads, limit, half, threads, rng):
     """Small integers make the scores exact, and many of them equal."""
+    cpu = Cpu(threads)
     table, plane, positions = page_table(48, length, half), Plane(16, 1, 32, True), range(length - 9, length)
     keys = cache(cpu, table, plane, rng.integers(-1, 2, (length, 32)), half)
     queries, weights, chosen = rng.integers(-1, 2, (9, heads, 32)), rng.integers(-2, 3, (9, heads)), blank(9, limit)
@@ -114,10 +116,6 @@ def test_the_indexer_keeps_the_best_keys_with_ties_to_the_earliest(length, heads
     for row, position in enumerate(positions):
         scores = weights[row] @ np.maximum(queries[row] @ keys[: position + 1].T, 0)
         assert chosen.array()[row].view(np.int32).tolist() == sorted(oracle.best(scores, limit))
-        alone = blank(1, limit)  # threads share its pages
-        query = buffer(queries[row].reshape(1, -1))
-        kernels.choose_keys(span_of(cpu, table, [position]), query, buffer(weights[row : row + 1]), plane, alone)
-        assert alone.array().tobytes() == chosen.array()[row].tobytes()
 
 
 def test_the_indexer_gives_distinct_keys_for_nan_scores(cpu, rng):
