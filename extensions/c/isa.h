@@ -67,7 +67,7 @@ typedef struct {
 } Isa;
 
 extern const Isa *isa;
-/* An Intel core reads RAM faster in several streams at once, and an AMD core in one. No result depends on it. */
+/* Set on Intel, as Skylake reads RAM faster in several streams at once. No result depends on it. */
 extern int read_in_strands;
 extern const Isa isa_portable, isa_avx2, isa_avxvnni, isa_avx512bw, isa_avx512, isa_neon;
 

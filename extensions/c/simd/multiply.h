@@ -26,12 +26,20 @@ INLINE vi level_table(const int8_t *levels) {
     return (vi)v_load(table);
 }
 
-/* The more tokens share a tile, the less of the next one each has to fetch. Usually it is less than a line. */
-INLINE void prefetch_share(const uint8_t *weights, ptrdiff_t bytes) {
+/* For 16 columns, `step` bytes of the next tile for every four. The more tokens share a tile, the less that is.
+ * A kernel of twelve tokens has slots to spare for prefetches that repeat, and no register for a loop. */
+INLINE void prefetch_share(const uint8_t *weights, ptrdiff_t step, const int four_bit) {
+    if (DOT_TOKENS == GROUP_TOKENS) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            __builtin_prefetch(weights + i * step, 0, 2);
+            if (!four_bit) __builtin_prefetch(weights + i * step + 64, 0, 2);
+        }
+        return;
+    }
     __builtin_prefetch(weights, 0, 2);
-    if (__builtin_expect(bytes <= 64, 1)) return;
+    if (__builtin_expect(4 * step <= 64, 1)) return;
     PRAGMA(GCC unroll 1)
-    for (ptrdiff_t byte = 64; byte < bytes; byte += 64) __builtin_prefetch(weights + byte, 0, 2);
+    for (ptrdiff_t byte = 64; byte < 4 * step; byte += 64) __builtin_prefetch(weights + byte, 0, 2);
 }
 
 /* Four columns of `width` vectors of rows, from each half of a tile in turn. */
@@ -89,7 +97,7 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
         ptrdiff_t col = start;
         do {
             if (tokens > STREAMING_TOKENS) {
-                prefetch_share(ahead, steps * ahead_step);
+                prefetch_share(ahead, ahead_step, four_bit);
                 ahead += steps * ahead_step;
             }
             UNROLL for (int step = 0; step < steps; step++, col += 4) {
