@@ -89,9 +89,9 @@ def time_ik(case: Case, model: Path, program: Path) -> tuple[float, float]:
     command = [program, "-m", model, "-t", default_threads(), "-r", 1, "-o", "json", "-rtr", int(not case.free_gb)]
     command += ["-p", 0, "-n", 0, "-gp", f"{case.prompt},{case.decode}", "-v"]
     result = subprocess.run(list(map(str, command)), capture_output=True, check=True, text=True)
-    [(prefill_ms, tokens)] = re.findall(r"prompt eval time = +([\d.]+) ms / +(\d+)", result.stderr)
+    [prefill_ms] = re.findall(rf"prompt eval time = +([\d.]+) ms / +{case.prompt} tokens", result.stderr)
     [decode_tok_s] = re.findall(r'"avg_ts": ([\d.]+)', result.stdout)
-    return 1000 * int(tokens) / float(prefill_ms), float(decode_tok_s)
+    return 1000 * case.prompt / float(prefill_ms), float(decode_tok_s)
 
 
 def machine_speeds(model: Path, isa: str | None = None) -> Speeds:

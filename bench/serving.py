@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections import Counter
 from functools import partial
 
 import psutil
@@ -17,6 +18,7 @@ from colibrid.serve.client import Client, Data, Progress
 
 RUNS = 5
 SAMPLE_HZ, SAMPLE_S = 2000, 3
+PYTHON_CODE = re.compile(r"__[Pp]yx|/libpython|/python[\d.]*\)|/(?!kernels\.)[^/]*\.(cpython|abi3)[^/]*\)|pthread_")
 
 
 def turns() -> None:
@@ -94,24 +96,20 @@ def threads() -> None:
 def python() -> None:
     """Python's share of a Granite decode step: interpreter, NumPy and Cython, on any thread. Needs perf"""
 
-    def share(server: Daemon) -> float:
-        server.client.submit(granite.tokens(512), max_tokens=4000, temperature=TEMPERATURE, seed=0, ignore_eos=1)
-        replies = server.client.replies()
-        next(reply for reply in replies if isinstance(reply, Data))
-        with tempfile.NamedTemporaryFile() as data:
-            record = (
-                f"perf record -q -e cpu-clock -F {SAMPLE_HZ} -o {data.name} -p {server.process.pid} sleep {SAMPLE_S}"
-            )
-            subprocess.run(record.split(), check=True)
-            report = ["perf", "script", "-i", data.name, "-F", "ip,sym,dso"]
-            samples = subprocess.run(report, check=True, capture_output=True, text=True).stdout.splitlines()
-        kernel_work = re.compile(r"/kernels\.|/libm\.|vdso|kallsyms")  # the last two are the pool's clock and yields
-        return sum("__pyx" in line.lower() or not kernel_work.search(line) for line in samples) / SAMPLE_HZ / SAMPLE_S
-
     def run() -> float:
-        with daemon(granite.packed()) as server:
+        with daemon(granite.packed()) as server, tempfile.NamedTemporaryFile() as data:
             server.wait_until_warm()
-            return 100 * share(server)
+            server.client.submit(granite.tokens(512), max_tokens=4000, temperature=TEMPERATURE, seed=0, ignore_eos=1)
+            next(reply for reply in server.client.replies() if isinstance(reply, Data))
+            record = f"perf record -q -e cpu-clock -F {SAMPLE_HZ} -p {server.process.pid}".split()
+            subprocess.run([*record, "-o", data.name, "sleep", str(SAMPLE_S)], check=True)
+            report = ["perf", "script", "-i", data.name, "-F", "tid,ip,sym,dso"]
+            samples = subprocess.run(report, check=True, capture_output=True, text=True).stdout.splitlines()
+        # A thread that computes is never idle, so its count of samples stands for the wall time.
+        wall = max(Counter(sample.split()[0] for sample in samples).values())
+        if wall < 0.8 * SAMPLE_HZ * SAMPLE_S:
+            raise RuntimeError("the daemon did not decode from RAM for the whole time")
+        return 100 * sum(bool(PYTHON_CODE.search(sample)) for sample in samples) / wall
 
     print(f"  {spread(run() for _ in range(RUNS))}% of the wall time")
 
