@@ -18,7 +18,7 @@ cdef class Steps:
         self.calls = []
 
     def add(self, kernel, *arguments):
-        """The classes Cpu, Span and Picks stand for those of each call. Other Steps need no arguments."""
+        """The classes Cpu, Span and Picks stand for those of each call. Other Steps are copied in as they are now."""
         require(len(arguments) <= MAX_ARGUMENTS, "a step has at most 16 arguments")
         self.calls += (<Steps>kernel).calls if type(kernel).__call__ is Steps.__call__ else [(kernel, *arguments)]
 

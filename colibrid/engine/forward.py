@@ -1,4 +1,4 @@
-"""The forward pass, for every family. It advances a layer at a time, so it can pause between any two."""
+"""The forward pass, for every family. It advances by whole layers, so it can pause between them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
