@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 
 from bench import granite
-from bench.harness import TEMPERATURE, Daemon, Timing, daemon, interleave, ratio, run_chosen, spread
+from bench.harness import TEMPERATURE, Timing, daemon, interleave, ratio, run_chosen, spread
 from colibrid.experts.machine import default_threads
 from colibrid.serve.client import Client, Data, Progress
 
