@@ -57,9 +57,12 @@ static void products(Pool *pool, int format) {
     Matrix wide = random_matrix(format, 5, 10944, 128);
     multiply_and_record(pool, wide, random_rows(2, wide.cols));
     const int usual = read_in_strands;
-    for (read_in_strands = 0; read_in_strands < 2; read_in_strands++)
-        for (int i = 0; i < COUNT(cols); i++)
-            multiply_and_record(pool, random_matrix(format, 70, 5 * cols[i], 32), random_rows(1, 5 * cols[i]));
+    for (read_in_strands = 0; read_in_strands < 2; read_in_strands++) {
+        for (int i = 0; i < COUNT(cols); i++) {
+            Matrix matrix = random_matrix(format, 70, 5 * cols[i], 32);
+            multiply_and_record(pool, matrix, random_rows(1, matrix.cols));
+        }
+    }
     read_in_strands = usual;
 }
 
