@@ -54,10 +54,12 @@ class Dispatcher:
 
     def check_stalls(self, now: float) -> None:
         for queue in self.queues:
-            for piece in queue.stalled(now):
+            queue.look_for_stalls(now)
+        for queue in self.queues:
+            for piece in queue.stalled():
                 error = self._bench(queue, piece, f"no answer in {now - piece.started:.0f} s", now)
-                has_alternative = not all(other.is_benched(now) for other in self._holders(piece, now))
-                if has_alternative or piece in queue.given_up(now):
+                has_alternative = not all(other.is_benched(now) for other in self._holders(piece))
+                if has_alternative or piece in queue.given_up():
                     self.end(piece.fetch, State.STALLED, error)
 
     def _bench(self, queue: DriveQueue, piece: Piece, cause: str, now: float) -> str:
@@ -77,26 +79,26 @@ class Dispatcher:
             queue.waiting = [piece for piece in queue.waiting if piece.fetch is not fetch]
         return withdrawn
 
-    def _holders(self, piece: Piece, now: float) -> list[DriveQueue]:
+    def _holders(self, piece: Piece) -> list[DriveQueue]:
         return [
             queue
             for queue in self.queues
             if piece.extent.shard in queue.drive.shards
             and piece.failures.count(queue.drive.name) < TRIES_PER_DRIVE
-            and not queue.cannot_serve(piece, now)
+            and not queue.cannot_serve(piece)
         ]
 
     def _assign(self, piece: Piece, now: float) -> None:
         fetch = piece.fetch
         if fetch.state is not State.PENDING:
             return
-        holders = self._holders(piece, now)
+        holders = self._holders(piece)
         if not holders:
             home = next(queue.drive.folder for queue in self.queues if piece.extent.shard in queue.drive.shards)
             self.end(fetch, State.FAILED, fetch.error or f"{home / piece.extent.shard}: its drive does not answer")
             return
         if len(holders) > 1:  # a benched drive is the last resort, and a stalled one the very last
-            trouble = [(bool(queue.stalled(now)), queue.is_benched(now)) for queue in holders]
+            trouble = [(bool(queue.stalled()), queue.is_benched(now)) for queue in holders]
             holders = [queue for queue, level in zip(holders, trouble, strict=True) if level == min(trouble)]
         block, start = piece.block, 0
         for queue, blocks in zip(holders, _stripe(holders, piece, now), strict=True):

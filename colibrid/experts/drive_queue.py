@@ -11,6 +11,7 @@ SPEED_HALF_LIFE_S = 0.25
 REMEASURE_AFTER_S = 3.0
 STALL_S = 2.0
 STALL_FACTOR = 8  # times the expected wait, where that is longer
+SECOND_LOOK_S = 0.2
 GIVE_UP_S = 30.0  # long enough for a sleeping disk to spin up
 BENCH_S = (5.0, 300.0)  # doubles from the first to the second while failures go on
 
@@ -27,6 +28,7 @@ class DriveQueue:
         self.bytes_per_s = 0.0
         self._checked: dict[tuple[str, int], tuple[Stamp, int]] = {}  # by extent, a bit for each block found intact
         self._recent_bytes = self._recent_s = self._busy_since = self._measured_at = 0.0
+        self._judged_at = self._looked_at = 0.0
 
     def push(self, piece: Piece) -> None:
         insort(self.waiting, piece, key=lambda waiting: waiting.fetch.priority)
@@ -79,23 +81,31 @@ class DriveQueue:
         """A drive that once seemed slow gets no reads, and so would never be seen to recover."""
         return not self.active and not self.waiting and now - self._measured_at > REMEASURE_AFTER_S
 
-    def stalled(self, now: float) -> list[Piece]:
-        if not self.active or now - self.active[0].started < STALL_S:
+    def look_for_stalls(self, now: float) -> None:
+        """Reads are judged by their age at the look before this one.
+
+        The clock runs on while the process is stopped, and the lanes need a moment to report what ended meanwhile.
+        """
+        if now - self._looked_at >= SECOND_LOOK_S:
+            self._judged_at, self._looked_at = self._looked_at, now
+
+    def stalled(self) -> list[Piece]:
+        if not self.active or self._judged_at - self.active[0].started < STALL_S:
             return []
         expected = sum(piece.length for piece in self.active) / self.bytes_per_s if self.bytes_per_s else 0
         limit = min(max(STALL_S, STALL_FACTOR * expected), GIVE_UP_S)
-        return [piece for piece in self.active if now - piece.started >= limit]
+        return [piece for piece in self.active if self._judged_at - piece.started >= limit]
 
-    def given_up(self, now: float) -> list[Piece]:
-        return [piece for piece in self.active if now - piece.started >= GIVE_UP_S]
+    def given_up(self) -> list[Piece]:
+        return [piece for piece in self.active if self._judged_at - piece.started >= GIVE_UP_S]
 
-    def cannot_serve(self, piece: Piece, now: float) -> bool:
+    def cannot_serve(self, piece: Piece) -> bool:
         """An extent that is stuck is not asked for again, or one bad spot would take every lane."""
-        stuck = self.given_up(now)
+        stuck = self.given_up()
         return len(stuck) >= _lanes_for(piece) or any(other.place == piece.place for other in stuck)
 
     def is_benched(self, now: float) -> bool:
-        return now < self.benched_until or bool(self.stalled(now))
+        return now < self.benched_until or bool(self.stalled())
 
     def bench(self, now: float) -> None:
         if now >= self.benched_until:

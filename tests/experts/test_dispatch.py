@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from colibrid.experts.dispatch import Dispatcher
-from colibrid.experts.drive_queue import GUESS_LANES, LANES, DriveQueue
-from colibrid.experts.fetch import DEMAND, Fetch
+from colibrid.experts.drive_queue import GIVE_UP_S, GUESS_LANES, LANES, STALL_S, DriveQueue
+from colibrid.experts.fetch import DEMAND, Fetch, State
+from colibrid.experts.pipeline import WAIT_TICK_S
 from colibrid.store.catalog import Extent, Record
 from colibrid.store.drives import Drive
 
@@ -86,3 +87,32 @@ def test_demand_goes_before_guesses_and_guesses_leave_lanes_free():
     assert queue.start(0).fetch is wanted[3]
     assert {piece.fetch.priority for piece in iter(lambda: queue.start(0), None)} == {DEMAND}
     assert len(queue.active) == LANES
+
+
+@pytest.mark.parametrize("speeds", [(100,), (100, 100)])
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_pause_of_the_process_is_not_held_against_a_drive(speeds, answers):
+    drives, wanted = Drives(*speeds), fetch(MB // 2)
+    queue, dispatcher = drives.queues[0], drives.dispatcher
+    dispatcher.submit(wanted, drives.now)
+    piece = queue.start(drives.now)
+    dispatcher.check_stalls(drives.now)
+    resumed = drives.now + 2 * GIVE_UP_S
+    dispatcher.check_stalls(resumed)
+    dispatcher.check_stalls(resumed + 0.001)
+    assert wanted.state is State.PENDING and not queue.is_benched(resumed)
+    if answers:
+        dispatcher.succeeded(queue, piece, resumed + 0.002)
+    dispatcher.check_stalls(resumed + WAIT_TICK_S)
+    assert queue.is_benched(resumed + WAIT_TICK_S) == (wanted.state is State.STALLED) == (not answers)
+
+
+@pytest.mark.parametrize(("speeds", "patience"), [((100,), GIVE_UP_S), ((100, 100), STALL_S)])
+def test_a_stuck_read_is_waited_for_longer_when_it_has_no_other_copy(speeds, patience):
+    drives, wanted = Drives(*speeds), fetch(MB // 2)
+    drives.dispatcher.submit(wanted, drives.now)
+    piece = drives.queues[0].start(drives.now)
+    while wanted.state is State.PENDING and drives.now < piece.started + 2 * patience:
+        drives.now += WAIT_TICK_S
+        drives.dispatcher.check_stalls(drives.now)
+    assert wanted.state is State.STALLED and drives.now - piece.started == patience + WAIT_TICK_S
