@@ -11,7 +11,7 @@
 #endif
 
 const Isa *isa = &isa_portable;
-int read_in_strands;
+Streaming streaming = {.lead = 4096};
 
 static const Isa *supported(int index) {
     const Isa *found[5];
@@ -38,11 +38,21 @@ static const Isa *supported(int index) {
 const char *isa_supported(int index) { return supported(index) ? supported(index)->name : NULL; }
 const char *isa_name(void) { return isa->name; }
 
+/* Measured on Skylake, Zen 3 and Zen 5. Zen 5's long lead costs Zen 3 a tenth of its decoding speed. */
+static void choose_streaming(void) {
+#if defined(__x86_64__)
+    enum { ZEN_5_FAMILY = 0x1a };
+    unsigned a = 0, b, c, d;
+    __get_cpuid(1, &a, &b, &c, &d);
+    const int family = (a >> 8 & 0xf) + (a >> 20 & 0xff);
+    if (__builtin_cpu_is("intel")) streaming = (Streaming){.lead = 4096, .strand_lead = 1024};
+    if (__builtin_cpu_is("amd") && family < ZEN_5_FAMILY) streaming = (Streaming){.lead = 1024, .strand_lead = 512};
+#endif
+}
+
 void isa_select(int index) {
     isa = supported(index);
-#if defined(__x86_64__)
-    read_in_strands = __builtin_cpu_is("intel");
-#endif
+    choose_streaming();
 }
 
 static double seconds(void) {

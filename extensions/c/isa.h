@@ -66,9 +66,14 @@ typedef struct {
     void (*read_memory)(const uint8_t *memory, ptrdiff_t size);
 } Isa;
 
+/* How this CPU reads weights from RAM fastest. No result depends on it. */
+typedef struct {
+    int lead;        /* bytes that are prefetched ahead of their use */
+    int strand_lead; /* the same, where one token reads a tile as several streams at once; 0 for one stream */
+} Streaming;
+
 extern const Isa *isa;
-/* Set on Intel, as Skylake reads RAM faster in several streams at once. No result depends on it. */
-extern int read_in_strands;
+extern Streaming streaming;
 extern const Isa isa_portable, isa_avx2, isa_avxvnni, isa_avx512bw, isa_avx512, isa_neon;
 
 /* What a nibble stands for. Q4's levels are the Lloyd-Max points of a normal distribution. */

@@ -56,14 +56,15 @@ static void products(Pool *pool, int format) {
     }
     Matrix wide = random_matrix(format, 5, 10944, 128);
     multiply_and_record(pool, wide, random_rows(2, wide.cols));
-    const int usual = read_in_strands;
-    for (read_in_strands = 0; read_in_strands < 2; read_in_strands++) {
+    const Streaming usual = streaming;
+    for (int strand_lead = 0; strand_lead <= 512; strand_lead += 512) {
+        streaming.strand_lead = strand_lead;
         for (int i = 0; i < COUNT(cols); i++) {
             Matrix matrix = random_matrix(format, 70, 5 * cols[i], 32);
             multiply_and_record(pool, matrix, random_rows(1, matrix.cols));
         }
     }
-    read_in_strands = usual;
+    streaming = usual;
 }
 
 /* Every weight and input at an end of its range, in the widest row: the largest sums that can arise. */

@@ -38,6 +38,6 @@ INLINE void read_streams(const uint8_t *memory, ptrdiff_t size, const int stream
 
 /* Long prefetched streams: the best that the decoding kernels could do. */
 static void read_memory(const uint8_t *memory, ptrdiff_t size) {
-    if (read_in_strands) read_streams(memory, size, STRANDS, STRAND_AHEAD);
-    else read_streams(memory, size, 2, STREAM_AHEAD);
+    if (streaming.strand_lead) read_streams(memory, size, STRANDS, streaming.strand_lead);
+    else read_streams(memory, size, 2, streaming.lead);
 }

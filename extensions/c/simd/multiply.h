@@ -3,9 +3,7 @@
 enum {
     HALF_VECTORS = TILE_ROWS / 2 / LANES, /* vectors across half of a tile's rows */
     GROUP_TOKENS = 12,
-    STREAM_AHEAD = 4096,
     STRANDS = 4,
-    STRAND_AHEAD = 1024,
 };
 
 /* Up to GROUP_TOKENS tokens on their way through a tile. */
@@ -140,7 +138,7 @@ INLINE void dot_strands(const Group *group, Sums *out, const int format) {
     const uint8_t *values = group->inputs[0], *weights = group->tile + sizeof(Sums);
     const Block *block = (const Block *)(values + cols * INPUT_BYTES);
     const ptrdiff_t strand_cols = cols / STRANDS, strand = strand_cols / 4 * step;
-    const uint8_t *ahead = weights + least(STRAND_AHEAD, strand - step);
+    const uint8_t *ahead = weights + least(streaming.strand_lead, strand - step);
     vi sums[2 * HALF_VECTORS];
     UNROLL for (int v = 0; v < 2 * HALF_VECTORS; v++) sums[v] = v_splat_int(WEIGHT_BIAS ? block->offset : 0);
     for (ptrdiff_t col = 0, at = 0; col < strand_cols; col += 4, at += step) {
@@ -256,13 +254,13 @@ static void multiply_group(const Product *product, const Matrix *matrix, int til
 
     /* A few tokens stream through the weights, so prefetch just ahead. Many fetch a share of the next tile each. */
     const int step = is_four_bit(matrix->format) ? 64 : 128, scale_bytes = tile_scale_bytes(matrix);
-    const int streaming = product->count <= STREAMING_TOKENS;
-    const int lead = least(STREAM_AHEAD, size - scale_bytes - step);
+    const int few = product->count <= STREAMING_TOKENS;
+    const int lead = least(streaming.lead, size - scale_bytes - step);
     const ptrdiff_t share = ceil_div(size, product->count);
-    group.ahead_end = streaming ? group.tile + size : NULL;
+    group.ahead_end = few ? group.tile + size : NULL;
     group.then = next + scale_bytes;
-    for (int byte = 0; streaming && byte < scale_bytes; byte += 64) __builtin_prefetch(next + byte, 0, 2);
-    if (read_in_strands && product->count == 1 && matrix->format <= Q4) {
+    for (int byte = 0; few && byte < scale_bytes; byte += 64) __builtin_prefetch(next + byte, 0, 2);
+    if (streaming.strand_lead && product->count == 1 && matrix->format <= Q4) {
         if (matrix->format == Q8) dot_strands(&group, out, Q8);
         else dot_strands(&group, out, Q4);
         return;
@@ -271,7 +269,7 @@ static void multiply_group(const Product *product, const Matrix *matrix, int til
     for (int t = 0, tokens; t < count; t += tokens) {
         const int left = count - t;
         tokens = left <= DOT_TOKENS ? left : least(DOT_TOKENS, (left + 1) / 2);
-        group.ahead = streaming ? group.tile + scale_bytes + lead : next + (first + t) * share;
+        group.ahead = few ? group.tile + scale_bytes + lead : next + (first + t) * share;
         group.ahead_step = ceil_div(step * tokens, product->count);
         dot_kernels[matrix->format][tokens - 1](&group, group.inputs + t, out + t);
     }
