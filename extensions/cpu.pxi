@@ -37,7 +37,7 @@ cdef class Cpu:
         require(1 <= threads <= 1024, "threads must be from 1 to 1024")
         self.threads = threads
         self.scratch = allocate(1)
-        self.pool = c.pool_create(threads)
+        self.pool = c.pool_create(threads, len(os.sched_getaffinity(0)))
         if not self.pool:
             raise SettingError(f"the system refused to start {threads} threads; lower --threads")
 

@@ -19,7 +19,7 @@ cdef extern from "colibrid.h" nogil:
     ctypedef struct Pool:
         pass
 
-    Pool *pool_create(int threads)
+    Pool *pool_create(int threads, int cpus)
     void pool_destroy(Pool *pool)
 
     const char *isa_supported(int index)

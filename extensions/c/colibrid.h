@@ -15,7 +15,7 @@ enum { TILE_ROWS = 32, PAGE_TOKENS = 64, MAX_COLS = 65536, MAX_EXPERTS = 4096 };
 typedef struct Pool Pool;
 typedef void (*Task)(const void *job, int begin, int end, int thread);
 
-Pool *pool_create(int threads);
+Pool *pool_create(int threads, int cpus); /* sleeping threads are woken only until `cpus` are awake */
 void pool_destroy(Pool *pool);
 int pool_threads(const Pool *pool);
 /* Runs `task` over [0, count) in ranges of `grain` or more, the caller's thread included. */

@@ -39,7 +39,7 @@ struct Pool {
     _Atomic int caller_asleep;
     _Alignas(64) _Atomic uintptr_t ahead, ahead_end;
     _Alignas(64) _Atomic int epoch, sleepers, closing;
-    int threads, started;
+    int threads, cpus, started;
     Worker workers[];
 };
 
@@ -76,6 +76,9 @@ void pool_read_ahead(Pool *pool, const void *memory) {
     atomic_store_explicit(&pool->ahead, (uintptr_t)memory, memory_order_relaxed);
     atomic_store_explicit(&pool->ahead_end, (uintptr_t)memory + READ_AHEAD_BYTES, memory_order_relaxed);
 }
+
+/* A thread with no CPU of its own would only take turns with one that is working, so it sleeps. */
+static int free_cpus(Pool *pool) { return pool->cpus - (pool->threads - atomic_load(&pool->sleepers)); }
 
 static int is_finished(Pool *pool) { return !atomic_load(&pool->unfinished); }
 
@@ -115,7 +118,7 @@ static void *run_worker(void *argument) {
     Pool *pool = worker->pool;
     pthread_setname_np(pthread_self(), "kernels");
     while (!atomic_load(&pool->closing)) {
-        if (spin_until(wait_for_work, pool)) {
+        if (free_cpus(pool) < 0 ? has_work(pool) : spin_until(wait_for_work, pool)) {
             work(pool, worker->index);
             continue;
         }
@@ -143,7 +146,8 @@ void pool_run(Pool *pool, Task task, const void *job, int count, int grain) {
     atomic_store_explicit(&pool->grain, grain, memory_order_relaxed);
     atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
     atomic_store(&pool->unclaimed, (uint64_t)count << 32);
-    if (atomic_load(&pool->sleepers)) wake_workers(pool, (count - 1) / grain);
+    const int room = free_cpus(pool), helpers = (count - 1) / grain;
+    if (room > 0) wake_workers(pool, helpers < room ? helpers : room);
     work(pool, 0);
     if (spin_until(is_finished, pool)) return;
     atomic_store(&pool->caller_asleep, 1);
@@ -151,12 +155,13 @@ void pool_run(Pool *pool, Task task, const void *job, int count, int grain) {
     atomic_store(&pool->caller_asleep, 0);
 }
 
-Pool *pool_create(int threads) {
+Pool *pool_create(int threads, int cpus) {
     size_t size = (sizeof(Pool) + threads * sizeof(Worker) + 63) / 64 * 64;
     Pool *pool = aligned_alloc(64, size);
     if (!pool) return NULL;
     memset(pool, 0, size);
     pool->threads = threads;
+    pool->cpus = cpus < threads ? cpus : threads;
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);

@@ -77,7 +77,7 @@ int main(void) {
     others[0] = &isa_avxvnni;
     count = 1;
 #endif
-    Pool *pool = pool_create(2);
+    Pool *pool = pool_create(2, 2);
     for (current = CASES; current->name; current++) {
         run_case(pool, &isa_portable);
         for (int i = 0; i < count; i++) run_case(pool, others[i]);

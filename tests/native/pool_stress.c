@@ -22,8 +22,8 @@ static void count_task(const void *argument, int begin, int end, int thread) {
     job->per_thread[thread] += end - begin;
 }
 
-static void stress(int threads) {
-    Pool *pool = pool_create(threads);
+static void stress(int threads, int cpus) {
+    Pool *pool = pool_create(threads, cpus);
     for (int number = 1; number <= JOBS; number++) {
         int units[MAX_UNITS] = {0}, per_thread[MAX_THREADS] = {0}, count = number * 31 % MAX_UNITS, total = 0;
         if (number % 100 == 50) usleep(LONGER_THAN_A_SPIN); /* the workers go to sleep */
@@ -43,18 +43,32 @@ static void meet_task(const void *arrived, int begin, int end, int thread) {
     while (atomic_load((atomic_int *)arrived) < MAX_THREADS) usleep(100);
 }
 
+/* Ends only if the workers, once asleep, are left so: the caller has the only CPU. */
+static void work_alone(void) {
+    Pool *pool = pool_create(MAX_THREADS, 1);
+    for (int alone = 0; !alone;) {
+        int units[MAX_UNITS] = {0}, per_thread[MAX_THREADS] = {0};
+        usleep(20 * LONGER_THAN_A_SPIN);
+        pool_run(pool, count_task, &(Job){1, 1, units, per_thread}, MAX_UNITS, 1);
+        alone = per_thread[0] == MAX_UNITS;
+    }
+    pool_destroy(pool);
+}
+
 int main(void) {
     pthread_attr_t small; /* as with musl, or a low `ulimit -s` */
     pthread_attr_init(&small);
     pthread_attr_setstacksize(&small, 128 << 10);
     pthread_setattr_default_np(&small);
-    Pool *pool = pool_create(MAX_THREADS);
+    Pool *pool = pool_create(MAX_THREADS, MAX_THREADS);
     usleep(20 * LONGER_THAN_A_SPIN);
     atomic_int arrived = 0;
     pool_run(pool, meet_task, (const void *)&arrived, MAX_THREADS, 1);
     pool_destroy(pool);
 
-    for (int threads = 1; threads <= MAX_THREADS; threads *= 2) stress(threads);
-    for (int i = 0; i < 50; i++) pool_destroy(pool_create(4)); /* closed while the workers start */
+    for (int threads = 1; threads <= MAX_THREADS; threads *= 2) stress(threads, threads);
+    stress(MAX_THREADS, 3);
+    work_alone();
+    for (int i = 0; i < 50; i++) pool_destroy(pool_create(4, 4)); /* closed while the workers start */
     puts("done");
 }
