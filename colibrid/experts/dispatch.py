@@ -97,8 +97,8 @@ class Dispatcher:
             home = next(queue.drive.folder for queue in self.queues if piece.extent.shard in queue.drive.shards)
             self.end(fetch, State.FAILED, fetch.error or f"{home / piece.extent.shard}: its drive does not answer")
             return
-        if len(holders) > 1:  # a benched drive is the last resort, and a stalled one the very last
-            trouble = [(bool(queue.stalled()), queue.is_benched(now)) for queue in holders]
+        if len(holders) > 1:  # a benched drive is the last resort, and one with a late read the very last
+            trouble = [(bool(queue.late(now)), queue.is_benched(now)) for queue in holders]
             holders = [queue for queue, level in zip(holders, trouble, strict=True) if level == min(trouble)]
         block, start = piece.block, 0
         for queue, blocks in zip(holders, _stripe(holders, piece, now), strict=True):

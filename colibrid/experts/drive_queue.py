@@ -60,7 +60,8 @@ class DriveQueue:
             self.bytes_read += piece.length
             self.reads += 1
             self._checked[piece.place] = piece.stamp, self._checked_blocks(piece) | piece.block_mask
-            self.measure(piece.length, now - self._busy_since, now)
+            if now - max(self._busy_since, self._judged_at) < STALL_S:  # or the process may have been stopped
+                self.measure(piece.length, now - self._busy_since, now)
         else:
             self.failures += 1
         self._busy_since = now
@@ -89,12 +90,15 @@ class DriveQueue:
         if now - self._looked_at >= SECOND_LOOK_S:
             self._judged_at, self._looked_at = self._looked_at, now
 
-    def stalled(self) -> list[Piece]:
-        if not self.active or self._judged_at - self.active[0].started < STALL_S:
+    def late(self, now: float) -> list[Piece]:
+        if not self.active or now - self.active[0].started < STALL_S:
             return []
         expected = sum(piece.length for piece in self.active) / self.bytes_per_s if self.bytes_per_s else 0
         limit = min(max(STALL_S, STALL_FACTOR * expected), GIVE_UP_S)
-        return [piece for piece in self.active if self._judged_at - piece.started >= limit]
+        return [piece for piece in self.active if now - piece.started >= limit]
+
+    def stalled(self) -> list[Piece]:
+        return self.late(self._judged_at)
 
     def given_up(self) -> list[Piece]:
         return [piece for piece in self.active if self._judged_at - piece.started >= GIVE_UP_S]

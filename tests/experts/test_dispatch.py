@@ -107,6 +107,29 @@ def test_a_pause_of_the_process_is_not_held_against_a_drive(speeds, answers):
     assert queue.is_benched(resumed + WAIT_TICK_S) == (wanted.state is State.STALLED) == (not answers)
 
 
+@pytest.mark.parametrize("paused", [True, False])
+def test_a_long_read_counts_against_a_drives_speed_unless_the_process_was_paused(paused):
+    drives = Drives(100)
+    drives.shares_over(1)
+    [queue], dispatcher = drives.queues, drives.dispatcher
+    dispatcher.submit(fetch(MB // 2), drives.now)
+    piece = queue.start(drives.now)
+    while drives.now < piece.started + 10:
+        drives.now += 10 if paused else WAIT_TICK_S
+        dispatcher.check_stalls(drives.now)
+    dispatcher.succeeded(queue, piece, drives.now)
+    assert queue.bytes_per_s / MB == pytest.approx(100 if paused else 0.05, rel=0.01)
+
+
+def test_a_drive_that_hung_while_nobody_waited_gets_no_new_read():
+    drives = Drives(100, 100)
+    hung, sound = drives.queues
+    drives.dispatcher.submit(fetch(MB // 2, DEMAND + 1), drives.now)
+    hung.start(drives.now)
+    drives.dispatcher.submit(fetch(), drives.now + 600)
+    assert not hung.waiting and sound.backlog(DEMAND) == 8 * MB
+
+
 @pytest.mark.parametrize(("speeds", "patience"), [((100,), GIVE_UP_S), ((100, 100), STALL_S)])
 def test_a_stuck_read_is_waited_for_longer_when_it_has_no_other_copy(speeds, patience):
     drives, wanted = Drives(*speeds), fetch(MB // 2)

@@ -85,9 +85,7 @@ def test_failing_the_nth_read_gives_the_right_tokens_or_the_named_error(
 
 @pytest.mark.parametrize("victim", ["primary", "mirror1"])
 @pytest.mark.parametrize("fate", ["eio", "short", "flip", "hang"])
-def test_a_drive_that_goes_bad_in_mid_answer_changes_no_token(
-    tiny_model, tmp_path, reads, expected, victim, fate
-):
+def test_a_drive_that_goes_bad_in_mid_answer_changes_no_token(tiny_model, tmp_path, reads, expected, victim, fate):
     mirror = mirror_of(tiny_model(), tmp_path / "mirror")
     with load(tiny_model(), tmp_path, cap=1, mirrors=(mirror,), disk_weights=(1, 1), verify="always") as engine:
         reads.log.clear()
