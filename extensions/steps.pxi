@@ -18,9 +18,15 @@ cdef class Steps:
         self.calls = []
 
     def add(self, kernel, *arguments):
-        """The classes Cpu, Span and Picks stand for those of each call. Other Steps are copied in as they are now."""
+        """The classes Cpu, Span and Picks stand for those of each call.
+
+        Other Steps are copied in as they are now, unless they are given arguments of their own.
+        """
         require(len(arguments) <= MAX_ARGUMENTS, "a step has at most 16 arguments")
-        self.calls += (<Steps>kernel).calls if type(kernel).__call__ is Steps.__call__ else [(kernel, *arguments)]
+        if type(kernel).__call__ is Steps.__call__ and all([x is Cpu or x is Span or x is Picks for x in arguments]):
+            self.calls += (<Steps>kernel).calls
+        else:
+            self.calls.append((kernel, *arguments))
 
     def __call__(self, place, Picks picks=None):
         cdef PyObject *arguments[MAX_ARGUMENTS]

@@ -16,6 +16,14 @@ def test_the_classes_stand_for_the_arguments_of_each_call(cpu):
     assert seen == [(span, "x", cpu), picks]
 
 
+def test_inner_steps_keep_arguments_of_their_own(cpu):
+    seen, inner, outer, own = [], Steps(), Steps(), Picks(1, 2, 1)
+    inner.add(seen.append, Picks)
+    outer.add(inner, Cpu, own)
+    outer(cpu, Picks(1, 2, 1))
+    assert seen == [own]
+
+
 def test_a_subclass_with_a_call_of_its_own_is_called(cpu):
     class Special(Steps):
         def __call__(self, place):
