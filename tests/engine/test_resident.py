@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from engines import finish, load, random_prompt, request
+from engines import answer, finish, load, random_prompt, request
 from tiny import FAMILIES
 from wire import eventually
 
@@ -41,3 +41,25 @@ def test_a_sweep_answers_and_counts_as_single_layers_do(family, seconds, tiny_mo
         assert set(lengths) == {engine.parts.forward.depth if seconds else 1}
     assert result == expected
     assert profile.hits == profile.lookups > 0 and profile.attention_s > 0 and profile.matmul_s > 0
+
+
+@pytest.mark.parametrize("evicts", [False, True])
+def test_a_sweep_counts_each_look_up_and_survives_an_eviction_in_mid_step(evicts, tiny_model, tmp_path, monkeypatch):
+    with load(tiny_model(), tmp_path, cap=1, save_history=False) as engine:
+        expected, done = answer(engine, [5], sampling=Sampling(seed=1))
+
+    evictions, sweep_layers = [], Forward._sweep_layers
+
+    def then_evict(self, work):
+        sweep_layers(self, work)
+        while evicts and self._cache.shrink():
+            evictions.append(work.layer)
+
+    monkeypatch.setattr(Forward, "_sweep_layers", then_evict)
+    monkeypatch.setattr(forward, "SWEEP_S", 0)
+    with load(tiny_model(), tmp_path, save_history=False, kv_store_gb=0) as engine:
+        eventually(lambda: np.all(engine.expert_map().tiers))
+        tokens, swept = answer(engine, [5], sampling=Sampling(seed=1))
+    assert tokens == expected and swept.profile.lookups == done.profile.lookups
+    assert set(evictions) == ({1} if evicts else set())
+    assert (swept.profile.hits < swept.profile.lookups) == evicts

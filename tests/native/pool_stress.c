@@ -43,14 +43,15 @@ static void meet_task(const void *arrived, int begin, int end, int thread) {
     while (atomic_load((atomic_int *)arrived) < MAX_THREADS) usleep(100);
 }
 
-/* Ends only if the workers, once asleep, are left so: the caller has the only CPU. */
-static void work_alone(void) {
-    Pool *pool = pool_create(MAX_THREADS, 1);
-    for (int alone = 0; !alone;) {
+/* Ends only if no more sleeping workers are woken than there are CPUs for. */
+static void keep_to(int cpus) {
+    Pool *pool = pool_create(MAX_THREADS, cpus);
+    for (int busy = 0; busy != cpus;) {
         int units[MAX_UNITS] = {0}, per_thread[MAX_THREADS] = {0};
         usleep(20 * LONGER_THAN_A_SPIN);
         pool_run(pool, count_task, &(Job){1, 1, units, per_thread}, MAX_UNITS, 1);
-        alone = per_thread[0] == MAX_UNITS;
+        busy = 0;
+        for (int thread = 0; thread < MAX_THREADS; thread++) busy += per_thread[thread] > 0;
     }
     pool_destroy(pool);
 }
@@ -68,7 +69,8 @@ int main(void) {
 
     for (int threads = 1; threads <= MAX_THREADS; threads *= 2) stress(threads, threads);
     stress(MAX_THREADS, 3);
-    work_alone();
+    keep_to(1);
+    keep_to(3);
     for (int i = 0; i < 50; i++) pool_destroy(pool_create(4, 4)); /* closed while the workers start */
     puts("done");
 }
