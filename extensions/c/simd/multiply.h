@@ -18,6 +18,8 @@ typedef struct {
 
 typedef float Sums[TILE_ROWS];
 
+INLINE const Block *blocks_of(const uint8_t *row, int cols) { return (const Block *)(row + cols * INPUT_BYTES); }
+
 INLINE vi level_table(const int8_t *levels) {
     uint8_t table[4 * LANES];
     UNROLL for (int i = 0; i < 4 * LANES; i++) table[i] = levels[i % 16] + WEIGHT_BIAS;
@@ -58,7 +60,7 @@ INLINE void load_weights(const uint8_t *weights, vi table, const int width, cons
 INLINE void add_spills(const uint8_t *weights, const uint8_t *row, int cols, vi table, const int width,
                        const int four_bit, vi *sums) {
 #ifdef SPILLS
-    const Spill *spill = (const Spill *)(row + cols), *end = spill + ((const Block *)(row + 2 * cols))->spills;
+    const Spill *spill = (const Spill *)(row + cols), *end = spill + blocks_of(row, cols)->spills;
     for (; spill < end; spill++) {
         vi w[2 * HALF_VECTORS], four = v_splat_int(spill->excess << 8);
         load_weights(weights + spill->four * (four_bit ? 64 : 128), table, width, four_bit, w);
@@ -86,7 +88,7 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
     for (int start = 0, scale_end = per_scale; start < cols; start += run) {
         vi sums[DOT_TOKENS][2 * HALF_VECTORS];
         UNROLL for (int t = 0; t < tokens; t++) {
-            const Block *block = (const Block *)(values[t] + cols * INPUT_BYTES) + start / 32;
+            const Block *block = blocks_of(values[t], cols) + start / 32;
             const int32_t *offset = grouped && run == 16 ? &block->half_offsets[start / 16 % 2] : &block->offset;
             UNROLL for (int v = 0; v < 2 * width; v++) sums[t][v] = v_splat_int(WEIGHT_BIAS ? *offset : 0);
         }
@@ -118,7 +120,7 @@ INLINE void dot_rows(const Group *group, const uint8_t *const *inputs, Sums *out
 
         UNROLL for (int t = 0; t < tokens; t++) {
             if (!grouped) add_spills(first_weights, values[t], cols, table, width, four_bit, sums[t]);
-            float input_scale = ((const Block *)(values[t] + cols * INPUT_BYTES))[start / 32].scale;
+            float input_scale = blocks_of(values[t], cols)[start / 32].scale;
             UNROLL for (int v = 0; v < 2 * width; v++) {
                 const int row = v / 2 * LANES + v % 2 * TILE_ROWS / 2;
                 float *to = out[t] + first * LANES + row;
@@ -136,7 +138,7 @@ INLINE void dot_strands(const Group *group, Sums *out, const int format) {
     const int four_bit = is_four_bit(format), step = four_bit ? 64 : 128, cols = padded(group->matrix->cols);
     const vi table = level_table(Q4_LEVELS);
     const uint8_t *values = group->inputs[0], *weights = group->tile + sizeof(Sums);
-    const Block *block = (const Block *)(values + cols * INPUT_BYTES);
+    const Block *block = blocks_of(values, cols);
     const ptrdiff_t strand_cols = cols / STRANDS, strand = strand_cols / 4 * step;
     const uint8_t *ahead = weights + least(streaming.strand_lead, strand - step);
     vi sums[2 * HALF_VECTORS];
