@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard extensions/*.pyx extensions/*.pxd extensions/*.pxi extensions/c/*.[ch] extensions/c/simd/*.h)
 
+# The tests start hundreds of processes, and without a bytecode cache each one compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: .venv/.product
