@@ -1,6 +1,7 @@
 """Models for the whole run. They are shared, so a test that writes copies one first, or passes its own paths."""
 
 import fcntl
+import json
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -59,4 +60,13 @@ def granite_model() -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)  # another run of the tests may be packing it
         if not is_packed(folder):
             pack(GRANITE, folder, keep_source=True)
+        if not (folder / "chat_template.jinja").exists():
+            _fix_the_date(folder)
     return folder
+
+
+def _fix_the_date(model: Path) -> None:
+    """Granite's template gives the model today's date, so its greedy answers would change from day to day."""
+    template = json.loads((model / "tokenizer_config.json").read_bytes())["chat_template"]
+    before, after = template.split("strftime_now('%B %d, %Y')")
+    (model / "chat_template.jinja").write_text(f"{before}'March 04, 2025'{after}", encoding="utf-8")

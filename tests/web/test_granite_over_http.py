@@ -71,8 +71,9 @@ def test_a_required_call_is_made_where_none_is_needed(site):
 
 
 def test_schema_valid_json_through_both_clients(site):
-    messages = [{"role": "user", "content": "Describe the capital of France as JSON."}]
+    # The number is given, because guessed digits are near ties, which instruction sets break differently.
+    messages = [{"role": "user", "content": "Paris, in France, has 2102650 inhabitants. Describe it as JSON."}]
     request = {"model": "granite", "max_tokens": 80, "messages": messages, "extra_body": {"temperature": 0}}
     city = site.openai().chat.completions.parse(response_format=City, **request).choices[0].message.parsed
-    assert (city.name, city.country) == ("Paris", "France")
+    assert city == City(name="Paris", country="France", population=2102650)
     assert site.anthropic().messages.parse(output_format=City, **request).parsed_output == city
