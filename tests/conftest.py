@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from conversations import FixedDate
 from tiny import GRANITE, Reference, load_reference, write_checkpoint
 
 BUILD = Path(__file__).parent.parent / "build"
@@ -69,4 +70,4 @@ def _fix_the_date(model: Path) -> None:
     """Granite's template gives the model today's date, so its greedy answers would change from day to day."""
     template = json.loads((model / "tokenizer_config.json").read_bytes())["chat_template"]
     before, after = template.split("strftime_now('%B %d, %Y')")
-    (model / "chat_template.jinja").write_text(f"{before}'March 04, 2025'{after}", encoding="utf-8")
+    (model / "chat_template.jinja").write_text(f"{before}'{FixedDate.now():%B %d, %Y}'{after}", encoding="utf-8")
