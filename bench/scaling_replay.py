@@ -17,7 +17,7 @@ CALLER = 0  # in place of a task's address: the time in which every job waits fo
 
 
 class Kind(IntEnum):
-    MARK, WAIT, UNSHARED, FIRST_RANGE, LATER_RANGE = range(5)
+    MARK, WAIT, POST, UNSHARED, FIRST_RANGE, LATER_RANGE = range(6)
 
 
 class Action(NamedTuple):
@@ -27,7 +27,7 @@ class Action(NamedTuple):
     label: int
     task: int = CALLER
     ranges: Sequence[int] = ()  # their times, in the order in which they are claimed
-    left_out: int | None = None  # of a wait: how many of the latest posts it does not wait for
+    left_out: int | None = None  # of a wait: how many of the latest jobs it does not wait for
 
 
 class Part(NamedTuple):
@@ -75,14 +75,20 @@ class Cost:
 
 def actions_of(events: NDArray[np.void]) -> list[Action]:
     """A mark's own action has the label before it, since its delay belongs there."""
-    actions, ranges, label, delay, now = [], [], OUTSIDE, 0, int(events["began"][0])
+    actions, unrun, ranges = [], deque[int](), []
+    label, now = OUTSIDE, int(events["began"][0])
     for kind, units, task, began, ended in events.tolist():
-        delay, now = delay + began - now, ended
+        delay, now = began - now, ended
         if kind >= Kind.UNSHARED:
             ranges.insert(0, ended - began)  # they were run from the last to the first
-        if kind != Kind.LATER_RANGE:
-            actions.append(Action(delay, label, task, ranges, units if kind == Kind.WAIT else None))
-            label, ranges, delay = units if kind == Kind.MARK else label, [], 0
+            if kind != Kind.LATER_RANGE:
+                post = unrun.popleft()
+                actions[post], ranges = actions[post]._replace(task=task, ranges=ranges), []
+            continue
+        if kind == Kind.POST:
+            unrun.append(len(actions))
+        actions.append(Action(delay, label, left_out=units if kind == Kind.WAIT else None))
+        label = units if kind == Kind.MARK else label
     return actions
 
 
@@ -95,7 +101,7 @@ def replay(actions: Iterable[Action], machine: Machine) -> Cost:
         if action.left_out is None:
             queue.append((action, caller))
             continue
-        while len(queue) > action.left_out:
+        while sum(bool(job.ranges) for job, _ in queue) > action.left_out or (queue and not action.left_out):
             job, posted = queue.popleft()
             start, part = max(ended, posted), Part(job.label, job.task, len(job.ranges) > 1)
             cost.elapsed[Part(job.label, CALLER, False)] += start - ended

@@ -42,7 +42,6 @@ cdef class Cpu:
 
     cdef c.Pool *pool
     cdef uint8_t[::1] scratch
-    cdef bytearray ahead_of_last  # of the Products that ran last
     cdef uint8_t[::1] events
     cdef bint queueing
     cdef readonly int threads

@@ -122,8 +122,9 @@ cdef class StateCopy:
 
     cdef void post(self, Cpu cpu, Py_ssize_t start, Py_ssize_t end) noexcept:
         cdef CopyJob job = CopyJob(&self.source[start], &self.target[start], end - start)
+        cdef int units = (job.size + COPY_UNIT - 1) // COPY_UNIT
         with nogil:
-            c.pool_post(cpu.pool, c.Job(copy_task, &job, sizeof(job), (job.size + COPY_UNIT - 1) // COPY_UNIT, 2, 0, 0))
+            c.pool_post(cpu.pool, c.Job(copy_task, &job, sizeof(job), units, 2, 0, 0, NULL))
 
 
 @cython.final
@@ -256,7 +257,7 @@ cdef class LayerLoop:
         """As a job, so that it times the work and not the queueing of it."""
         cdef ClockJob job = ClockJob(&self.attention_s, sign)
         with nogil:
-            c.pool_post(self.cpu.pool, c.Job(clock_task, &job, sizeof(job), 1, 1, 0, 0))
+            c.pool_post(self.cpu.pool, c.Job(clock_task, &job, sizeof(job), 1, 1, 0, 0, NULL))
 
     cdef int feed_forward(self, LoopLayer layer, Pass work, int first, int predict_every) except -1:
         """Shared experts run while the routed ones load, and if they can be queued, while those are grouped too."""

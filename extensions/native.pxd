@@ -22,6 +22,8 @@ cdef extern from "colibrid.h" nogil:
 
     ctypedef void (*Task)(const void *data, int begin, int end, int thread) noexcept nogil
 
+    ctypedef struct Stretch
+
     ctypedef struct Job:
         Task task
         const void *data
@@ -29,9 +31,7 @@ cdef extern from "colibrid.h" nogil:
         int count, grain
         size_t list_size
         int singly
-
-    ctypedef struct Stretch:
-        pass
+        const Stretch *firsts
 
     ctypedef struct Event:
         pass
@@ -43,7 +43,6 @@ cdef extern from "colibrid.h" nogil:
     void pool_set_queueing(Pool *pool, bint queueing)
     unsigned pool_posted(const Pool *pool)
     void pool_wait(Pool *pool, unsigned posted)
-    void pool_read_ahead(Pool *pool, const Stretch *stretches)
     int pool_record(Pool *pool, Event *events, int capacity, int threads, int clock)
     void pool_mark(Pool *pool, int label)
 
@@ -113,7 +112,6 @@ cdef extern from "colibrid.h" nogil:
     CMatrix matrix_slice(CMatrix matrix, int first_row, int rows)
     void convert_rows(Pool *pool, const Conversion *conversions, int count)
     void run_products(Pool *pool, const CProduct *products, int count)
-    void first_weights(const Pool *pool, const CProduct *products, int count, Stretch *out)
     void run_products_in_order(Pool *pool, const CProduct *products, int count)
 
     ctypedef struct Rotation:
@@ -265,4 +263,4 @@ cdef extern from "colibrid.h" nogil:
     void select_top(const float *scores, int count, int k, int32_t *chosen)
     void sort_best_first(const float *scores, int32_t *indices, int count, uint64_t *scratch)
     float log_sum_exp(const float *logits, int count, float *scratch)
-    int sample_token(const float *logits, int count, const CSampler *sampler, uint64_t *scratch)
+    int sample_token(Pool *pool, const float *logits, int count, const CSampler *sampler, uint64_t *scratch)

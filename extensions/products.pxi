@@ -63,7 +63,6 @@ cdef class Products:
 
     cdef tuple terms
     cdef uint8_t[::1] product_memory, conversion_memory
-    cdef bytearray ahead  # for each thread, its first weights in the Products that followed these the last time
 
     def __cinit__(self, *terms):
         require(len(terms) > 0 and all([isinstance(term, Product) for term in terms]), "products are needed")
@@ -104,17 +103,3 @@ cdef class Products:
         with nogil:
             c.convert_rows(cpu.pool, conversions, converted)
             c.run_products(cpu.pool, products, total)
-        if cpu.threads > 1:
-            self.read_ahead(cpu, products)
-
-    cdef int read_ahead(self, Cpu cpu, const c.CProduct *products) except -1:
-        """Each step runs its products in the same order, so idle threads can fetch those that come next."""
-        cdef Py_ssize_t size = cpu.threads * sizeof(c.Stretch)
-        if self.ahead is None or len(self.ahead) != size:
-            self.ahead = bytearray(size)
-        cdef const c.Stretch *ahead = <c.Stretch *><char *>self.ahead
-        with nogil:
-            c.pool_read_ahead(cpu.pool, ahead)
-        if cpu.ahead_of_last is not None and len(cpu.ahead_of_last) == size:
-            c.first_weights(cpu.pool, products, len(self.terms), <c.Stretch *><char *>cpu.ahead_of_last)
-        cpu.ahead_of_last = self.ahead

@@ -2,13 +2,14 @@
 
 @cython.final
 cdef class Sampler:
+    cdef Cpu cpu
     cdef uint64_t[::1] scratch
     cdef int vocabulary
 
-    def __cinit__(self, int vocabulary):
+    def __cinit__(self, Cpu cpu not None, int vocabulary):
         require(0 < vocabulary < 2**30, "the vocabulary is empty or too large")
-        self.vocabulary = vocabulary
-        self.scratch = np.zeros(2 * vocabulary, np.uint64)
+        self.cpu, self.vocabulary = cpu, vocabulary
+        self.scratch = np.zeros(2 * <Py_ssize_t>vocabulary + vocabulary // 512 + 1, np.uint64)
 
     def draw(
         self, const float[::1] logits not None, float temperature, int top_k, float top_p, float min_p,
@@ -19,7 +20,7 @@ cdef class Sampler:
         cdef int token
         require(logits.shape[0] == self.vocabulary and top_k >= 0, "the logits or top_k do not fit")
         with nogil:
-            token = c.sample_token(&logits[0], self.vocabulary, &settings, &self.scratch[0])
+            token = c.sample_token(self.cpu.pool, &logits[0], self.vocabulary, &settings, &self.scratch[0])
         return token
 
     def logprobs(self, const float[::1] logits not None, int token, int alternatives):

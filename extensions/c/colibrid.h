@@ -21,6 +21,10 @@ Pool *pool_create(int threads, int cpus); /* sleeping threads are woken only unt
 void pool_destroy(Pool *pool);
 int pool_threads(const Pool *pool);
 
+typedef struct {
+    uintptr_t start, end;
+} Stretch;
+
 /* `task` over [0, count), in ranges of `grain` or more. */
 typedef struct {
     Task task;
@@ -29,6 +33,7 @@ typedef struct {
     int count, grain;
     size_t list_size; /* 0, or the data begins with a pointer to so many bytes, which are copied too */
     int singly;       /* every range is one grain, for long units of unequal cost */
+    const Stretch *firsts; /* NULL, or what each thread reads first. Idle threads prefetch it while the job is queued */
 } Job;
 
 #define JOB(task, data, ...) ((Job){task, &(data), sizeof(data), __VA_ARGS__})
@@ -39,6 +44,7 @@ void pool_run(Pool *pool, Task task, const void *data, int count, int grain); /*
 /* While the pool is queueing, pool_post returns at once, so that the caller prepares jobs while others run them. It
  * must then wait before it touches any memory that they use. To stop queueing is to wait for all. */
 void pool_set_queueing(Pool *pool, int queueing);
+int pool_is_queueing(const Pool *pool);
 unsigned pool_posted(const Pool *pool);
 void pool_wait(Pool *pool, unsigned posted); /* for the jobs up to that value of pool_posted */
 
@@ -49,17 +55,10 @@ typedef struct {
     int begin, end;
 } Range;
 
+/* A MARK, a WAIT or a POST; or the run of a job that is too small to share, or of a range of one that is shared. */
 typedef struct {
-    uintptr_t start, end;
-} Stretch;
-
-/* Posts a stretch for each thread, which it prefetches while it has no task. The addresses need not be valid. */
-void pool_read_ahead(Pool *pool, const Stretch *stretches);
-
-/* A MARK, a WAIT, a job that is too small to share, or a range of a job that is shared. */
-typedef struct {
-    enum { MARK, WAIT, UNSHARED, FIRST_RANGE, LATER_RANGE } kind;
-    int units;            /* or a mark's label, or how many of the latest jobs and marks a wait leaves out */
+    enum { MARK, WAIT, POST, UNSHARED, FIRST_RANGE, LATER_RANGE } kind;
+    int units;            /* or a mark's label, or how many of the latest jobs a wait leaves out */
     int64_t task;         /* its address, from that of pool_run */
     int64_t began, ended; /* in nanoseconds */
 } Event;
@@ -141,8 +140,6 @@ Matrix matrix_slice(Matrix matrix, int first_row, int rows);
 /* All sources have the same number of rows. */
 void convert_rows(Pool *pool, const Conversion *conversions, int count);
 void run_products(Pool *pool, const Product *products, int count);
-/* For each thread, the weights that it reads first in run_products. */
-void first_weights(const Pool *pool, const Product *products, int count, Stretch *out);
 /* For products of equal height that add into the same rows, which ascend: each output receives them in order. */
 void run_products_in_order(Pool *pool, const Product *products, int count);
 
@@ -328,5 +325,5 @@ typedef struct {
 void select_top(const float *scores, int count, int k, int32_t *chosen);
 void sort_best_first(const float *scores, int32_t *indices, int count, uint64_t *scratch);
 float log_sum_exp(const float *logits, int count, float *scratch);
-/* `scratch` holds 2 * count values. */
-int sample_token(const float *logits, int count, const Sampler *sampler, uint64_t *scratch);
+/* `scratch` holds 2 * count + count / 512 + 1 values. */
+int sample_token(Pool *pool, const float *logits, int count, const Sampler *sampler, uint64_t *scratch);

@@ -81,16 +81,19 @@ static int claim(Pool *pool, int thread) {
     return is_left(tickets) ? (int)(uint32_t)tickets : -1;
 }
 
-/* Decoding is bound by RAM, which would stand idle while one thread runs Python or a small kernel. */
-static void read_ahead(Worker *worker) {
-    _Atomic uintptr_t *stretch = worker->pool->ahead[worker->index];
-    const uintptr_t start = atomic_load_explicit(&stretch[0], memory_order_relaxed), at = worker->ahead_at;
-    if (start != worker->ahead_from) {
-        worker->ahead_from = worker->ahead_at = start;
-    } else if (at < atomic_load_explicit(&stretch[1], memory_order_relaxed) && at - start < READ_AHEAD_BYTES) {
-        for (int i = 0; i < READ_AHEAD_STEP; i += 64) __builtin_prefetch((const void *)(at + i), 0, 2);
-        worker->ahead_at += READ_AHEAD_STEP;
-    }
+/* Decoding is bound by RAM, which would stand idle during small kernels and barriers. */
+int read_ahead(Worker *worker) {
+    Pool *pool = worker->pool;
+    const unsigned next = atomic_load_explicit(&pool->reading_started, memory_order_relaxed);
+    if (next == atomic_load_explicit(&pool->reading_posted, memory_order_acquire)) return 0;
+    if (next != worker->ahead_job) worker->ahead_job = next, worker->ahead_bytes = 0;
+    _Atomic uintptr_t *stretch = pool->firsts[next % READING_JOBS][worker->index];
+    const uintptr_t at = atomic_load_explicit(&stretch[0], memory_order_relaxed) + worker->ahead_bytes;
+    if (at >= atomic_load_explicit(&stretch[1], memory_order_relaxed) || worker->ahead_bytes >= READ_AHEAD_BYTES)
+        return 0;
+    for (int i = 0; i < READ_AHEAD_STEP; i += 64) __builtin_prefetch((const void *)(at + i), 0, 2);
+    worker->ahead_bytes += READ_AHEAD_STEP;
+    return 1;
 }
 
 static int wait_for_work(Worker *worker) {
@@ -147,6 +150,7 @@ static int retire(Pool *pool) {
 void start_jobs(Pool *pool, int thread) {
     do {
         const Entry *entry = &pool->queue[pool->head % QUEUE_JOBS];
+        if (entry->is_reading) atomic_fetch_add_explicit(&pool->reading_started, 1, memory_order_relaxed);
         if (entry->split.count > entry->split.grain) {
             offer(pool, entry);
             return;
@@ -203,6 +207,10 @@ Pool *pool_create(int threads, int cpus) {
     Pool *pool = aligned_alloc(64, size);
     if (!pool) return NULL;
     memset(pool, 0, size);
+    if (!(pool->firsts = calloc(READING_JOBS, sizeof *pool->firsts))) {
+        free(pool);
+        return NULL;
+    }
     pool->threads = threads;
     pool->workers[0].pool = pool; /* the caller */
     pool->cpus = cpus < threads ? cpus : threads;
@@ -230,6 +238,7 @@ void pool_destroy(Pool *pool) {
     wake_workers(pool, pool->threads);
     for (int i = 1; i <= pool->started; i++) pthread_join(pool->workers[i].handle, NULL);
     for (int i = 0; i < QUEUE_JOBS; i++) free(pool->queue[i].copy);
+    free(pool->firsts);
     free(pool);
 }
 

@@ -6,13 +6,15 @@
 
 #include "colibrid.h"
 
-enum { QUEUE_JOBS = 128 /* a power of two, and more than a layer has */ };
+/* Powers of two, and more than a layer has. A reading job is one that was queued with its `firsts`. */
+enum { QUEUE_JOBS = 128, READING_JOBS = 32 };
 
 typedef struct {
     _Alignas(64) Pool *pool;
     pthread_t handle;
     int index;
-    uintptr_t ahead_from, ahead_at; /* the stretch that it is prefetching, and how far it is */
+    unsigned ahead_job; /* the reading job that it is prefetching for */
+    uintptr_t ahead_bytes;
 } Worker;
 
 typedef struct {
@@ -23,6 +25,7 @@ typedef struct {
     _Alignas(64) Task task;
     const void *data;
     Split split;
+    int is_reading;
     void *copy; /* of the data, in memory that the entry keeps for its later jobs */
     size_t room;
 } Entry;
@@ -37,13 +40,15 @@ struct Pool {
     /* Jobs. Whoever raises it from 0, or lowers it but not to 0, starts the one at the head. */
     _Alignas(64) _Atomic int pending, caller_asleep;
     unsigned head;
-    _Alignas(64) _Atomic uintptr_t ahead[MAX_THREADS][2];
+    _Alignas(64) _Atomic unsigned reading_posted, reading_started;
+    _Atomic uintptr_t (*firsts)[MAX_THREADS][2]; /* of the latest reading jobs */
     _Alignas(64) _Atomic int epoch, sleepers, closing;
     int threads, cpus, started;
     _Alignas(64) unsigned posted; /* the rest of this line is the caller's, but for the marks of a recording */
     int queueing, left_out;
     Event *events;
     int capacity, noted, clock;
+    int64_t idle; /* in a rehearsal, the time in unshared jobs since the last reading one */
     Entry queue[QUEUE_JOBS];
     Worker workers[];
 };
@@ -51,6 +56,8 @@ struct Pool {
 int64_t nanoseconds(int clock);
 int count_ranges(Split split, int threads);
 Range range_at(Split split, int threads, int index);
+/* Prefetches a little more for the next reading job, and says whether there was more. */
+int read_ahead(Worker *worker);
 /* Runs the jobs at the head that are too small to share, and offers the next to the threads. */
 void start_jobs(Pool *pool, int thread);
 /* The caller works until so few jobs are pending. */

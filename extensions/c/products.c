@@ -135,31 +135,22 @@ static void float_rows_task(const void *job, int begin, int end, int thread) {
     for (Tile tile = {&part, 0, 0, part.count}; tile.index < tile_count(&part); tile.index++) isa->multiply(tile, tile);
 }
 
-void run_products(Pool *pool, const Product *products, int count) {
-    if (count == 1 && shares_tiles(pool, products)) {
-        const int grain = float_grain(pool, products);
-        pool_post(pool, JOB(float_rows_task, *products, ceil_div(products->matrix.rows, FLOAT_ROWS), grain));
-        return;
-    }
-    const Products job = cut_products(pool, products, count);
-    pool_post(pool, JOB(products_task, job, job.units, job.grain, count * sizeof(Product)));
+static void post_float_rows(Pool *pool, const Product *product) {
+    const int rows = product->matrix.rows, units = ceil_div(rows, FLOAT_ROWS), grain = float_grain(pool, product);
+    const int size = FLOAT_ROWS * most(pool_home_size(pool, units), grain);
+    const uintptr_t data = (uintptr_t)product->matrix.data, bytes = tile_bytes(&product->matrix) / TILE_ROWS;
+    Stretch firsts[pool_threads(pool)];
+    for (int i = 0; i < pool_threads(pool); i++)
+        firsts[i] = (Stretch){data + i * size * bytes, data + least((i + 1) * size, rows) * bytes};
+    pool_post(pool, JOB(float_rows_task, *product, units, grain, .firsts = pool_is_queueing(pool) ? firsts : NULL));
 }
 
-void first_weights(const Pool *pool, const Product *products, int count, Stretch *out) {
-    if (count == 1 && shares_tiles(pool, products)) {
-        const int rows = products->matrix.rows, home = pool_home_size(pool, ceil_div(rows, FLOAT_ROWS));
-        const int size = FLOAT_ROWS * most(home, float_grain(pool, products));
-        const uintptr_t data = (uintptr_t)products->matrix.data, bytes = tile_bytes(&products->matrix) / TILE_ROWS;
-        for (int i = 0; i < pool_threads(pool); i++)
-            out[i] = (Stretch){data + i * size * bytes, data + least((i + 1) * size, rows) * bytes};
-        return;
-    }
-    const Products job = cut_products(pool, products, count);
-    const int size = most(pool_home_size(pool, job.units), job.grain);
-    int thread = 0;
-    for (int i = 0, passed = 0; i < count; i++) {
-        const Matrix *matrix = products[i].gate.data ? &products[i].gate : &products[i].matrix;
-        const int parts = part_count(&job, &products[i]), own = tile_count(&products[i]) * parts;
+static void find_first_weights(const Pool *pool, const Products *job, Stretch *out) {
+    const int size = most(pool_home_size(pool, job->units), job->grain);
+    int thread = 0, passed = 0;
+    for (const Product *product = job->products; product < job->products + job->count; product++) {
+        const Matrix *matrix = product->gate.data ? &product->gate : &product->matrix;
+        const int parts = part_count(job, product), own = tile_count(product) * parts;
         const uintptr_t data = (uintptr_t)matrix->data, bytes = tile_bytes(matrix);
         for (int unit; thread < pool_threads(pool) && (unit = thread * size - passed) < own; thread++) {
             const int end = ceil_div(least(unit + size, own), parts);
@@ -168,6 +159,17 @@ void first_weights(const Pool *pool, const Product *products, int count, Stretch
         passed += own;
     }
     for (; thread < pool_threads(pool); thread++) out[thread] = (Stretch){0};
+}
+
+void run_products(Pool *pool, const Product *products, int count) {
+    if (count == 1 && shares_tiles(pool, products)) {
+        post_float_rows(pool, products);
+        return;
+    }
+    const Products job = cut_products(pool, products, count);
+    Stretch memory[pool_threads(pool)], *firsts = pool_is_queueing(pool) ? memory : NULL;
+    if (firsts) find_first_weights(pool, &job, firsts);
+    pool_post(pool, JOB(products_task, job, job.units, job.grain, count * sizeof(Product), .firsts = firsts));
 }
 
 /* A unit is one tile of every product, for one band of the output's rows. */

@@ -9,26 +9,51 @@ static void note(Pool *pool, Event event) {
     pool->noted += pool->noted < INT32_MAX;
 }
 
-static void note_now(Pool *pool, int kind, int units) {
+static int64_t note_now(Pool *pool, int kind, int units) {
     const int64_t now = nanoseconds(pool->clock);
     note(pool, (Event){kind, units, 0, now, now});
+    return now;
 }
 
 static int is_rehearsing(const Pool *pool) { return pool->events && !pool->started; }
 
+/* What this thread would have prefetched while another ran the unshared jobs. It takes none of the range's time. */
+static int64_t rehearse_idling(Pool *pool, int thread, int64_t now) {
+    Worker worker = {pool, .index = thread, .ahead_job = atomic_load(&pool->reading_started)};
+    for (const int64_t until = now + pool->idle; now < until && read_ahead(&worker);) now = nanoseconds(pool->clock);
+    return now;
+}
+
 /* The last range runs first, so that none gains from the CPU's prefetching past the end of its neighbour. */
-static void rehearse(Pool *pool, const Entry *entry) {
+static int64_t rehearse(Pool *pool, const Entry *entry, int64_t now) {
     const int ranges = count_ranges(entry->split, pool->threads);
     const int64_t address = (intptr_t)entry->task - (intptr_t)pool_run;
-    int64_t now = nanoseconds(pool->clock);
     for (int index = ranges - 1; index >= 0; index--) {
         const Range range = range_at(entry->split, pool->threads, index);
+        if (entry->is_reading && index && index < pool->threads) now = rehearse_idling(pool, index, now);
         const int64_t began = now;
         entry->task(entry->data, range.begin, range.end, index % pool->threads);
         now = nanoseconds(pool->clock);
         const int kind = index ? LATER_RANGE : ranges > 1 ? FIRST_RANGE : UNSHARED;
         note(pool, (Event){kind, range.end - range.begin, address, began, now});
+        if (kind == UNSHARED) pool->idle += now - began;
     }
+    if (entry->is_reading) pool->reading_started++, pool->idle = 0;
+    return now;
+}
+
+/* A rehearsal runs jobs only here, so that the caller posts one after another, as it does beside real threads. */
+static void wait_until(Pool *pool, int pending) {
+    if (!is_rehearsing(pool)) {
+        work_until(pool, pending);
+        return;
+    }
+    for (int64_t now = note_now(pool, WAIT, pending); (int)(pool->posted - pool->head) > pending; pool->head++)
+        now = rehearse(pool, &pool->queue[pool->head % QUEUE_JOBS], now);
+}
+
+static int is_full(Pool *pool) {
+    return (is_rehearsing(pool) ? (int)(pool->posted - pool->head) : atomic_load(&pool->pending)) >= QUEUE_JOBS;
 }
 
 /* Returns whether there was the memory for it. */
@@ -49,6 +74,16 @@ static int copy_data(Entry *entry, Job job) {
     return 1;
 }
 
+static void announce_reads(Pool *pool, const Stretch *firsts) {
+    const unsigned number = atomic_load_explicit(&pool->reading_posted, memory_order_relaxed);
+    for (int thread = 0; thread < pool->threads; thread++) {
+        _Atomic uintptr_t *stretch = pool->firsts[number % READING_JOBS][thread];
+        atomic_store_explicit(&stretch[0], firsts[thread].start, memory_order_relaxed);
+        atomic_store_explicit(&stretch[1], firsts[thread].end, memory_order_relaxed);
+    }
+    atomic_store_explicit(&pool->reading_posted, number + 1, memory_order_release);
+}
+
 void pool_post(Pool *pool, Job job) {
     if (job.count <= 0) return;
     const Split split = {job.count, pool->threads == 1 ? job.count : job.grain < 1 ? 1 : job.grain, job.singly};
@@ -56,11 +91,12 @@ void pool_post(Pool *pool, Job job) {
         job.task(job.data, 0, job.count, 0);
         return;
     }
-    if (pool->queueing) work_until(pool, QUEUE_JOBS - 1);
+    if (pool->queueing && is_full(pool)) wait_until(pool, QUEUE_JOBS - 1);
     Entry *entry = &pool->queue[pool->posted++ % QUEUE_JOBS];
     entry->task = job.task, entry->data = job.data, entry->split = split;
     const int can_leave = pool->queueing && job.size && copy_data(entry, job);
-    if (is_rehearsing(pool)) rehearse(pool, entry), pool->head++;
+    if ((entry->is_reading = job.firsts != NULL)) announce_reads(pool, job.firsts);
+    if (is_rehearsing(pool)) note_now(pool, POST, 0);
     else if (!atomic_fetch_add(&pool->pending, 1)) start_jobs(pool, 0);
     if (!can_leave) pool_wait(pool, pool->posted);
 }
@@ -69,34 +105,14 @@ void pool_run(Pool *pool, Task task, const void *data, int count, int grain) {
     pool_post(pool, (Job){task, data, 0, count, grain});
 }
 
+int pool_is_queueing(const Pool *pool) { return pool->queueing; }
 unsigned pool_posted(const Pool *pool) { return pool->posted; }
 
-void pool_wait(Pool *pool, unsigned posted) {
-    if (is_rehearsing(pool)) note_now(pool, WAIT, pool->posted - posted);
-    work_until(pool, pool->posted - posted);
-}
+void pool_wait(Pool *pool, unsigned posted) { wait_until(pool, pool->posted - posted); }
 
 void pool_set_queueing(Pool *pool, int queueing) {
     if (pool->queueing && !queueing) pool_wait(pool, pool->posted);
     pool->queueing = queueing && pool->threads > 1;
-}
-
-typedef struct {
-    const Stretch *stretches;
-    Pool *pool;
-} AheadJob;
-
-static void ahead_task(const void *argument, int begin, int end, int thread) {
-    const AheadJob *job = argument;
-    for (int worker = 0; worker < job->pool->threads; worker++) {
-        atomic_store_explicit(&job->pool->ahead[worker][0], job->stretches[worker].start, memory_order_relaxed);
-        atomic_store_explicit(&job->pool->ahead[worker][1], job->stretches[worker].end, memory_order_relaxed);
-    }
-}
-
-void pool_read_ahead(Pool *pool, const Stretch *stretches) {
-    const AheadJob job = {stretches, pool};
-    pool_post(pool, JOB(ahead_task, job, 1, 1, pool->threads * sizeof(Stretch)));
 }
 
 typedef struct {
@@ -110,7 +126,7 @@ static void mark_task(const void *mark, int begin, int end, int thread) {
 
 void pool_mark(Pool *pool, int label) {
     const Mark mark = {pool, label};
-    if (is_rehearsing(pool)) note_now(pool, MARK, label), pool->posted++, pool->head++;
+    if (is_rehearsing(pool)) note_now(pool, MARK, label);
     else if (pool->events) pool_post(pool, JOB(mark_task, mark, 1));
 }
 

@@ -130,43 +130,79 @@ static int keep_at_least(const float *weights, int32_t *tokens, int count, float
     return kept;
 }
 
-/* One thread samples while the others wait, so passes over the vocabulary go by blocks, in vectors. */
-enum { SAMPLED_BLOCK = 256 };
+/* The two passes over the whole vocabulary go by blocks, which threads share. */
+enum { SAMPLED_BLOCK = 256, SHARED_BLOCKS = 32 };
 
-static int first_equal(const float *logits, int count, float value) {
-    int token = 0;
-    while (token + SAMPLED_BLOCK < count && isa->maximum(logits + token, SAMPLED_BLOCK) < value) token += SAMPLED_BLOCK;
-    while (token < count - 1 && logits[token] != value) token++;
+typedef struct {
+    const float *logits;
+    int count;
+    const Sampler *sampler;
+    float largest;
+    float *maxima; /* these two are of each block */
+    double *masses;
+    float *weights; /* of each token, or NULL. The best has 1 */
+} Survey;
+
+static int block_count(const Survey *survey) { return ceil_div(survey->count, SAMPLED_BLOCK); }
+
+static int block_size(const Survey *survey, int block) {
+    return least(SAMPLED_BLOCK, survey->count - block * SAMPLED_BLOCK);
+}
+
+static void maxima_task(const void *argument, int begin, int end, int thread) {
+    const Survey *survey = argument;
+    for (int block = begin; block < end; block++)
+        survey->maxima[block] = isa->maximum(survey->logits + block * SAMPLED_BLOCK, block_size(survey, block));
+}
+
+static int best_token(const Survey *survey) {
+    int block = 0;
+    while (block < block_count(survey) - 1 && survey->maxima[block] < survey->largest) block++;
+    int token = block * SAMPLED_BLOCK;
+    while (token < survey->count - 1 && survey->logits[token] != survey->largest) token++;
     return token;
 }
 
-/* The weights of a block of logits, and their sum. Those under the floor become 0. */
-static double weigh_block(const float *logits, int count, float largest, const Sampler *sampler, float *weights) {
-    double mass = isa->exponentials(logits, count, largest, 1 / sampler->temperature, weights);
-    if (!sampler->min_p) return mass;
+/* The weights of a block of logits, and their sum. Without top-p, those under min-p become 0. */
+static double weigh_block(const Survey *survey, int block, float *weights) {
+    const Sampler *sampler = survey->sampler;
+    const float *logits = survey->logits + block * SAMPLED_BLOCK;
+    const int count = block_size(survey, block);
+    double mass = isa->exponentials(logits, count, survey->largest, 1 / sampler->temperature, weights);
+    if (!sampler->min_p || sampler->top_p < 1) return mass;
     if (isa->maximum(weights, count) < sampler->min_p) return 0;
     mass = 0;
     for (int i = 0; i < count; i++) mass += weights[i] = weights[i] >= sampler->min_p ? weights[i] : 0;
     return mass;
 }
 
+static void masses_task(const void *argument, int begin, int end, int thread) {
+    const Survey *survey = argument;
+    float unkept[SAMPLED_BLOCK];
+    for (int block = begin; block < end; block++)
+        survey->masses[block] =
+            weigh_block(survey, block, survey->weights ? survey->weights + block * SAMPLED_BLOCK : unkept);
+}
+
+static double weigh_all(Pool *pool, const Survey *survey) {
+    pool_run(pool, masses_task, survey, block_count(survey), SHARED_BLOCKS / 4);
+    double mass = 0;
+    for (int block = 0; block < block_count(survey); block++) mass += survey->masses[block];
+    return mass;
+}
+
 /* With neither top-k nor top-p: first a block is drawn, and then one of its tokens. */
-static int draw_from_all(const float *logits, int count, float largest, const Sampler *sampler, double *masses) {
-    float weights[SAMPLED_BLOCK];
-    double left = 0, within = 0;
-    for (int first = 0; first < count; first += SAMPLED_BLOCK)
-        left += masses[first / SAMPLED_BLOCK] =
-            weigh_block(logits + first, least(SAMPLED_BLOCK, count - first), largest, sampler, weights);
-    left *= uniform(sampler->seed, sampler->position);
+static int draw_from_all(Pool *pool, const Survey *survey) {
+    double left = weigh_all(pool, survey) * uniform(survey->sampler->seed, survey->sampler->position), within = 0;
     int drawn = -1, token = 0;
-    for (int block = 0; block * SAMPLED_BLOCK < count && left >= 0; left -= masses[block++])
-        if (masses[block]) drawn = block * SAMPLED_BLOCK, within = left;
-    if (drawn < 0) return first_equal(logits, count, largest);
-    const int size = least(SAMPLED_BLOCK, count - drawn);
-    weigh_block(logits + drawn, size, largest, sampler, weights);
-    for (int i = 0; i < size && within >= 0; within -= weights[i++])
+    for (int block = 0; block < block_count(survey) && left >= 0; left -= survey->masses[block++])
+        if (survey->masses[block]) drawn = block, within = left;
+    if (drawn < 0) return best_token(survey);
+    float weights[SAMPLED_BLOCK];
+    weigh_block(survey, drawn, weights);
+    for (int i = 0; i < block_size(survey, drawn) && within >= 0; within -= weights[i++])
         if (weights[i]) token = i;
-    return drawn + token;
+    return drawn * SAMPLED_BLOCK + token;
 }
 
 static int list_at_least(const float *weights, int count, float floor, int32_t *tokens) {
@@ -188,23 +224,25 @@ static int list_heaviest(const float *weights, int count, double mass, int32_t *
 }
 
 /* Temperature, then top-k, top-p and min-p: the order that transformers uses. */
-int sample_token(const float *logits, int count, const Sampler *sampler, uint64_t *scratch) {
-    const float largest = isa->maximum(logits, count), scale = 1 / sampler->temperature;
-    const int has_top_k = sampler->top_k && sampler->top_k < count;
-    if (sampler->temperature < 1e-6f) return first_equal(logits, count, largest);
-    if (!has_top_k && sampler->top_p >= 1) return draw_from_all(logits, count, largest, sampler, (double *)scratch);
+int sample_token(Pool *pool, const float *logits, int count, const Sampler *sampler, uint64_t *scratch) {
+    const int blocks = ceil_div(count, SAMPLED_BLOCK), has_top_k = sampler->top_k && sampler->top_k < count;
+    Survey survey = {logits, count, sampler, 0, (float *)(scratch + 2 * count), (double *)scratch};
+    pool_run(pool, maxima_task, &survey, blocks, SHARED_BLOCKS);
+    survey.largest = isa->maximum(survey.maxima, blocks);
+    if (sampler->temperature < 1e-6f) return best_token(&survey);
+    if (!has_top_k && sampler->top_p >= 1) return draw_from_all(pool, &survey);
 
-    float *weights = (float *)(scratch + count); /* the best token has 1 */
+    float *weights = survey.weights = (float *)(scratch + count);
     int32_t *tokens = (int32_t *)(weights + count);
     int kept = sampler->top_k;
     double mass = 0;
     if (has_top_k) {
+        const float scale = 1 / sampler->temperature;
         select_top(logits, count, kept, tokens);
         for (int i = 0; i < kept; i++)
-            mass += isa->exponentials(logits + tokens[i], 1, largest, scale, weights + tokens[i]);
+            mass += isa->exponentials(logits + tokens[i], 1, survey.largest, scale, weights + tokens[i]);
     } else {
-        for (int i = 0; i < count; i += SAMPLED_BLOCK)
-            mass += isa->exponentials(logits + i, least(SAMPLED_BLOCK, count - i), largest, scale, weights + i);
+        mass = weigh_all(pool, &survey);
         kept = list_heaviest(weights, count, sampler->top_p * mass, tokens);
     }
     if (sampler->top_p < 1) {
@@ -213,5 +251,5 @@ int sample_token(const float *logits, int count, const Sampler *sampler, uint64_
     }
     kept = keep_at_least(weights, tokens, kept, fmaxf(sampler->min_p, 1e-30f));
     const double target = uniform(sampler->seed, sampler->position) * mass_of(weights, tokens, kept);
-    return kept ? tokens[count_to_reach(weights, tokens, kept, target) - 1] : first_equal(logits, count, largest);
+    return kept ? tokens[count_to_reach(weights, tokens, kept, target) - 1] : best_token(&survey);
 }

@@ -5,7 +5,7 @@ import pytest
 
 from colibrid.extensions import kernels
 from colibrid.extensions.formats import Format
-from colibrid.extensions.kernels import Cpu, Expert, Mixer, Plane, Span
+from colibrid.extensions.kernels import Cpu, Expert, Mixer, Plane, Sampler, Span
 
 from support import oracle
 from support.operands import assert_close, blank, bound, buffer, multiply, normal, page_table, random_weights, vector
@@ -87,6 +87,15 @@ def test_gates_cut_by_columns(cpus, rng):
     assert_close(results[0].array(), x * oracle.sigmoid(gates))
 
 
+@pytest.mark.parametrize(("temperature", "top_p", "min_p"), [(0, 1, 0), (1, 1, 0), (1, 1, 0.1), (1, 0.9, 0.01)])
+def test_threads_that_share_a_vocabulary(temperature, top_p, min_p, cpus, rng):
+    logits = normal(rng, 100_003)
+    samplers = [Sampler(cpu, len(logits)) for cpu in cpus]
+    assert_all_equal(
+        [np.array([each.draw(logits, temperature, 0, top_p, min_p, 7, at) for at in range(20)]) for each in samplers]
+    )
+
+
 def test_a_recording_has_the_ranges_that_many_threads_would_claim(rng):
     cpu, matrix, x = Cpu(1), bound(*random_weights(rng, Format.BF16, 6400, 512)), normal(rng, 1, 512)
     events = np.zeros(100, "i4, i4, i8, i8, i8")
@@ -94,7 +103,7 @@ def test_a_recording_has_the_ranges_that_many_threads_would_claim(rng):
     product = multiply(cpu, matrix, x)
     assert cpu.threads == 16
     noted = events[: cpu.record(None)].tolist()
-    ranges = [(units, ended - began) for kind, units, _, began, ended in reversed(noted) if kind >= 3]
+    ranges = [(units, ended - began) for kind, units, _, began, ended in reversed(noted) if kind >= 4]
     assert [units for units, _ in ranges] == [7] * 16 + [3] * 16 + [2] * 16 + [1] * 8  # 200 tiles
     assert all(took > 0 for _, took in ranges)
     assert cpu.threads == 1 and np.array_equal(product, multiply(cpu, matrix, x))

@@ -25,6 +25,8 @@ INLINE void float_dots_in(const uint8_t *const *rows, const float *const *x, int
     int t = 0;
     for (; t + FLOAT_TOKENS <= tokens; t += FLOAT_TOKENS)
         float_dots_of(rows, x + t, cols, out + t * out_stride, out_stride, FLOAT_TOKENS, format);
+    for (; FLOAT_TOKENS > 2 && t + 2 <= tokens; t += 2)
+        float_dots_of(rows, x + t, cols, out + t * out_stride, out_stride, 2, format);
     for (; t < tokens; t++) float_dots_of(rows, x + t, cols, out + t * out_stride, out_stride, 1, format);
 }
 

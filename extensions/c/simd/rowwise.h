@@ -8,6 +8,7 @@ static void normalise(const float *row, const Norm *norm, int first_weight, floa
     for (int i = 0; bias && i < count; i += LANES) sum += v_load_some(row + i, count - i, 0);
     float mean = v_sum(sum) / count;
     for (int i = 0; i < count; i += LANES) {
+        __builtin_prefetch((weight ? weight : out) + i); /* a decode step finds it in no cache */
         vf centred = v_load_some(row + i, count - i, mean) - mean;
         squares = v_fma(centred, centred, squares);
     }

@@ -366,12 +366,12 @@ static void routers(Pool *pool, int scoring) {
 static void sampling(Pool *pool, int with_nan) {
     enum { VOCABULARY = 203, DRAWS = 24 };
     float *logits = random_floats(VOCABULARY);
-    uint64_t *scratch = random_bytes(2 * VOCABULARY * sizeof *scratch);
+    uint64_t *scratch = random_bytes((2 * VOCABULARY + 1) * sizeof *scratch);
     for (int i = 0; with_nan && i < VOCABULARY; i += 3) logits[i] = i % 2 ? NAN : -INFINITY;
     int32_t tokens[DRAWS];
     for (int i = 0; i < DRAWS; i++) {
         Sampler sampler = {i % 4 * 0.4f, i % 3 ? 1 : 0.8f, i % 5 * 0.1f, i % 2 * 17, 99, i};
-        tokens[i] = sample_token(logits, VOCABULARY, &sampler, scratch);
+        tokens[i] = sample_token(pool, logits, VOCABULARY, &sampler, scratch);
     }
     record_ints(tokens, DRAWS);
     record((float[]){log_sum_exp(logits, VOCABULARY, (float *)scratch)}, 1);
