@@ -3,6 +3,8 @@
 # A decoded layer streams megabytes of weights through the caches, so any Python after it runs from RAM.
 # So in a step of few rows the loop only queues the kernels' jobs, and waits once a layer, for the router.
 
+from libc.math cimport INFINITY
+
 cdef enum:
     COPY_UNIT = 1 << 14
     LAYERS_AHEAD = 2
@@ -63,15 +65,17 @@ def coldest(
     const uint8_t[:, ::1] held not None,
 ):
     """The (bank, index) of least heat that is resident, and neither pinned nor held; or None. Every miss asks this."""
-    cdef int axis, bank, index, best_bank = -1, best_index = 0
-    cdef double least = 0
+    cdef int axis, bank, index, is_kept, best_bank = -1, best_index = 0
+    cdef double score, least = INFINITY
+    cdef double[2] barred = [0, INFINITY]  # a branch on these flags would often be mispredicted
     for axis in range(2):
         require(heat.shape[axis] == resident.shape[axis] == pinned.shape[axis] == held.shape[axis], "the shapes differ")
     for bank in range(heat.shape[0]):
         for index in range(heat.shape[1]):
-            if (best_bank < 0 or heat[bank, index] < least) and resident[bank, index]:
-                if not (pinned[bank, index] or held[bank, index]):
-                    best_bank, best_index, least = bank, index, heat[bank, index]
+            is_kept = pinned[bank, index] | held[bank, index]
+            score = heat[bank, index] + barred[(is_kept | (resident[bank, index] == 0)) != 0]
+            if score < least:
+                best_bank, best_index, least = bank, index, score
     return None if best_bank < 0 else (best_bank, best_index)
 
 

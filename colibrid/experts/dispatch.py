@@ -10,7 +10,7 @@ from colibrid.extensions.formats import ceil_div
 
 log = structlog.get_logger()
 
-MAX_PIECE = 4 << 20
+MAX_PIECE = 8 << 20
 PIECE_SECONDS = 0.004  # a piece in flight cannot be overtaken, so on a slow drive pieces are small
 TRIES_PER_DRIVE = 2
 

@@ -35,6 +35,7 @@ class Arena:
         self._per_region = max(1, _REGION_BYTES // self.size)
         self._regions: list[mmap.mmap] = []
         self._holes: list[int] = []  # in ascending order
+        self._on_huge_pages: set[int] = set()  # as far as is known, since asking the kernel is slow
         self._end = 0  # the number after the last slot's
 
     @property
@@ -60,7 +61,7 @@ class Arena:
 
     def vacate_huge_pages(self, slot: Slot) -> Slot:
         """Moves its bytes to the last spare slot, if only that one lacks huge pages. Returns where they are."""
-        if not self.spare or is_on_huge_pages(self.spare[-1].memory) or not is_on_huge_pages(slot.memory):
+        if not self.spare or self._has_huge_pages(self.spare[-1]) or not self._has_huge_pages(slot):
             return slot
         home, self.spare[-1] = self.spare[-1], slot
         np.copyto(np.asarray(home.memory), np.asarray(slot.memory))  # which lets go of the GIL
@@ -68,6 +69,7 @@ class Arena:
 
     def shed(self, slot: Slot) -> None:
         """Give its memory back to the system."""
+        self._on_huge_pages -= {slot.number - 1, slot.number, slot.number + 1}
         if slot.number < self._end - 1:
             region, start = self._locate(slot.number)
             advise_huge_pages(region, start, self.size, wanted=False)  # or the kernel may fill the hole again
@@ -79,6 +81,11 @@ class Arena:
         while self._holes and self._holes[-1] == self._end - 1:
             advise_huge_pages(*self._locate(self._holes.pop()), self.size, wanted=True)
             self._drop_last()
+
+    def _has_huge_pages(self, slot: Slot) -> bool:
+        if slot.number not in self._on_huge_pages and is_on_huge_pages(slot.memory):
+            self._on_huge_pages.add(slot.number)
+        return slot.number in self._on_huge_pages
 
     def _drop_last(self) -> int:
         """Returns how many of its bytes stay in memory, since they share a huge page with the slot before."""
