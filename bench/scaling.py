@@ -39,6 +39,7 @@ SAMPLED_SPANS = 4  # of a long prompt
 MOST_EVENTS = 2_000_000
 SLOW_CORE = 0.6
 TOLERANCE = 0.1
+CHECKED_PAIRS = 21  # of short recordings, since a shared machine's speed moves by a third within seconds
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,11 @@ class Recording:
         return replay(self.prefill, machine).weighted(weights)
 
     def decode_cost(self, machine: Machine, order: Sequence[int] = ()) -> Cost:
-        """Of the median step, with its layers in this order, or else repeated to the model's depth."""
+        """Of a typical step, with its layers in this order, or else repeated to the model's depth."""
         order, costs = order or [*self.shape.layers, OUTSIDE], []
         for step in self.decode:
             costs.append(replay((each for layer in order for each in step if each.label // 2 == layer), machine))
-        return sorted(costs, key=lambda cost: cost.total)[len(costs) // 2]
+        return Cost.typical(costs)
 
 
 def sample_spans(engine: Engine, spans: int, count: int) -> None:
@@ -123,7 +124,7 @@ class Subject:
     """A loaded model whose experts are all resident."""
 
     def __init__(self, name: str, bits: int, threads: int, state: Path) -> None:
-        self.shape = SHAPES[name]
+        self.shape, self._prompts = SHAPES[name], 0
         options = Options(threads=threads, state_dir=state, save_history=False, kv_store_gb=0, draft=False, ram_gb=8)
         self.engine = Engine.load(random_models.packed(name, bits, 2, **self.shape.kinds), options)
         fill_new_pages(self.engine.parts.prefixes.pages)
@@ -131,25 +132,28 @@ class Subject:
             time.sleep(0.1)
         self.record(SPAN_TOKENS, 16, time.CLOCK_MONOTONIC)  # so that the scratch has its pages
 
-    def record(self, tokens: int, threads: int, clock: int) -> Recording:
+    def record(self, tokens: int, threads: int, clock: int, *, cached: bool = False) -> Recording:
+        """If the prompt is `cached` from the recording before, only the decoding means anything."""
         engine, events = self.engine, np.ones(MOST_EVENTS, EVENT)
         chunks = -(-tokens // engine.parts.plan.chunk)
         spans = chunks * -(-tokens // (chunks * SPAN_TOKENS))
-        if spans > SAMPLED_SPANS:
+        if spans > SAMPLED_SPANS and not cached:
             sample_spans(engine, spans, SAMPLED_SPANS)
-        prompt = np.random.default_rng(0).integers(40_000, size=tokens).tolist()
+        self._prompts += not cached
+        prompt = np.random.default_rng(self._prompts).integers(40_000, size=tokens).tolist()
         sampling = Sampling(temperature=TEMPERATURE, seed=0)
-        request = Request(prompt=prompt, max_tokens=DECODED + 2, sampling=sampling, ignore_eos=True, reuse_prefix=False)
+        request = Request(prompt=prompt, max_tokens=DECODED + 2, sampling=sampling, ignore_eos=True)
         engine.parts.forward.cpu.record(events.view(np.uint8), threads, clock)
         *_, ending = engine.submit(request)
         noted = engine.parts.forward.cpu.record(None)
-        if not isinstance(ending, Done) or noted > len(events):
+        if not isinstance(ending, Done) or noted > len(events) or (ending.cached_tokens > tokens / 2) != cached:
             sys.exit(f"the recording failed, after {noted} events: {ending}")
         actions = actions_of(events[:noted])
         starts = [i for i in range(1, len(actions)) if (actions[i - 1].label, actions[i].label) == (OUTSIDE, 0)]
+        starts = starts[-DECODED - 1 :]
         per_sample = tokens / (SAMPLED_SPANS * SPAN_TOKENS) if spans > SAMPLED_SPANS else 1
-        steps = [actions[start:end] for start, end in itertools.pairwise(starts[chunks:])]
-        return Recording(self.shape, actions[: starts[chunks]], steps, per_sample)
+        steps = [actions[start:end] for start, end in itertools.pairwise(starts)]
+        return Recording(self.shape, actions[: starts[0]], steps, per_sample)
 
 
 @contextmanager
@@ -178,8 +182,7 @@ def print_profile(cost: Cost, threads: int) -> None:
 
 PHASES = {"prefill": Recording.prefill_cost, "decode": Recording.decode_cost}
 # Real threads are woken in a step's first layer. Repeating that layer would count their waking many times.
-CHECKED = {
-    "prefill": Recording.prefill_cost,
+CHECKED_STEPS = {
     "a decode step of two layers": partial(Recording.decode_cost, order=[0, 1, OUTSIDE]),
     "its layers alone": partial(Recording.decode_cost, order=[0, 1]),
 }
@@ -223,15 +226,21 @@ def another_core_reading() -> Iterator[None]:
 
 def check(subject: Subject, real: Subject, tokens: int, arguments: argparse.Namespace) -> bool:
     """Whether the replay on two threads agrees with two real ones."""
-    machine, runs, errors = Machine([1, 1], 1000 * arguments.barrier), [], []
-    for _ in range(arguments.runs):
+    machine, errors = Machine([1, 1], 1000 * arguments.barrier), []
+
+    def record_pair(*, cached: bool) -> tuple[Recording, Recording]:
         with another_core_reading():
-            recording = subject.record(tokens, 2, time.CLOCK_MONOTONIC)
-        runs.append((recording, real.record(tokens, 2, time.CLOCK_MONOTONIC)))
-    for phase, cost_of in CHECKED.items():
-        simulated, measured = (statistics.median(cost_of(run[i], machine).total for run in runs) for i in (0, 1))
-        errors.append(simulated / measured - 1)
-        print(f"  {phase}: {simulated / 1e6:.2f} ms simulated, {measured / 1e6:.2f} real, {errors[-1]:+.1%}")
+            recording = subject.record(tokens, 2, time.CLOCK_MONOTONIC, cached=cached)
+        return recording, real.record(tokens, 2, time.CLOCK_MONOTONIC, cached=cached)
+
+    is_long = tokens > SAMPLED_SPANS * SPAN_TOKENS
+    prefills = [record_pair(cached=False) for _ in range(arguments.runs if is_long else CHECKED_PAIRS)]
+    steps = [record_pair(cached=True) for _ in range(CHECKED_PAIRS)]
+    for phase, cost_of in {"prefill": Recording.prefill_cost, **CHECKED_STEPS}.items():
+        pairs = steps if phase in CHECKED_STEPS else prefills
+        ratios = [cost_of(simulated, machine).total / cost_of(measured, machine).total for simulated, measured in pairs]
+        errors.append(statistics.median(ratios) - 1)
+        print(f"  {phase}: {errors[-1]:+.1%}; the replay takes {spread(ratios)} of the real time")
     return max(map(abs, errors)) <= TOLERANCE
 
 

@@ -1,6 +1,7 @@
 """Turns a recording of the kernel pool into the time that the same work would take on several threads."""
 
 import heapq
+import statistics
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,6 +69,12 @@ class Cost:
     def total(self) -> float:
         return self.elapsed.total()
 
+    @staticmethod
+    def typical(costs: Sequence["Cost"]) -> "Cost":
+        """Each part's median. A recording on one thread meets N times as many timer interrupts as N threads wait for."""
+        tables = [cost.work for cost in costs], [cost.elapsed for cost in costs]
+        return Cost(*(Counter({part: statistics.median(t[part] for t in each) for part in each[0]}) for each in tables))
+
     def weighted(self, by_label: Mapping[int, float]) -> "Cost":
         tables = self.work, self.elapsed
         return Cost(*(Counter({part: ns * by_label[part.label] for part, ns in each.items()}) for each in tables))
@@ -96,13 +103,16 @@ def replay(actions: Iterable[Action], machine: Machine) -> Cost:
     """Jobs run in order, each once it is posted. The caller joins in only while it waits."""
     cost, queue = Cost(), deque[tuple[Action, float]]()
     caller = ended = 0.0
+    jobs = 0  # in the queue, which also has marks
     for action in [*actions, Action(0, OUTSIDE, left_out=0)]:
         caller += action.delay / machine.speeds[0]
         if action.left_out is None:
             queue.append((action, caller))
+            jobs += bool(action.ranges)
             continue
-        while sum(bool(job.ranges) for job, _ in queue) > action.left_out or (queue and not action.left_out):
+        while queue and jobs - bool(queue[0][0].ranges) >= action.left_out:
             job, posted = queue.popleft()
+            jobs -= bool(job.ranges)
             start, part = max(ended, posted), Part(job.label, job.task, len(job.ranges) > 1)
             cost.elapsed[Part(job.label, CALLER, False)] += start - ended
             ended, caller = machine.run(job.ranges, start, caller) if job.ranges else (start, caller)
