@@ -2,81 +2,13 @@
 #
 # A decoded layer streams megabytes of weights through the caches, so any Python after it runs from RAM.
 # So in a step of few rows the loop only queues the kernels' jobs, and waits once a layer, for the router.
-
-from libc.math cimport INFINITY
+# What Python a miss needs runs, as far as it can, while the other threads have jobs.
 
 cdef enum:
     COPY_UNIT = 1 << 14
     LAYERS_AHEAD = 2
 
 PREDICTED_LAYERS = LAYERS_AHEAD
-
-
-@cython.final
-cdef class ExpertTable:
-    """Which experts are in memory. `mask` is the same as a [banks, experts] array, for reading only."""
-
-    cdef list entries  # (expert, slot) or None
-    cdef uint8_t[:, ::1] present
-    cdef int32_t[::1] absent  # in each bank
-    cdef int experts, count
-    cdef readonly object mask
-
-    def __cinit__(self, int banks, int experts):
-        require(banks > 0 and experts > 0, "a table of experts cannot be empty")
-        self.entries, self.experts = [None] * banks * experts, experts
-        self.absent = np.full(banks, experts, np.int32)
-        self.present = present = np.zeros((banks, experts), np.uint8)
-        self.mask = present.view(bool)
-        self.mask.flags.writeable = False
-
-    def __len__(self):
-        return self.count
-
-    def put(self, int bank, Expert expert not None, slot):
-        require(self.get(bank, expert.index) is None, "the expert is in memory already")
-        self.entries[bank * self.experts + expert.index] = expert, slot
-        self.mark(bank, expert.index, True)
-
-    def pop(self, int bank, int index):
-        """Returns the slot that it was put with."""
-        require(self.get(bank, index) is not None, "the expert is not in memory")
-        slot = self.entries[bank * self.experts + index][1]
-        self.entries[bank * self.experts + index] = None
-        self.mark(bank, index, False)
-        return slot
-
-    cpdef Expert get(self, int bank, int index):
-        require(0 <= bank < self.present.shape[0] and 0 <= index < self.experts, "there is no such expert")
-        entry = self.entries[bank * self.experts + index]
-        return None if entry is None else (<tuple>entry)[0]
-
-    cpdef list missing(self, int bank, indices):
-        return [index for index in indices if self.get(bank, index) is None]
-
-    cdef void mark(self, int bank, int index, bint present) noexcept:
-        self.present[bank, index] = present
-        self.count += 1 if present else -1
-        self.absent[bank] -= 1 if present else -1
-
-
-def coldest(
-    const double[:, ::1] heat not None, const uint8_t[:, ::1] resident not None, const uint8_t[:, ::1] pinned not None,
-    const uint8_t[:, ::1] held not None,
-):
-    """The (bank, index) of least heat that is resident, and neither pinned nor held; or None. Every miss asks this."""
-    cdef int axis, bank, index, is_kept, best_bank = -1, best_index = 0
-    cdef double score, least = INFINITY
-    cdef double[2] barred = [0, INFINITY]  # a branch on these flags would often be mispredicted
-    for axis in range(2):
-        require(heat.shape[axis] == resident.shape[axis] == pinned.shape[axis] == held.shape[axis], "the shapes differ")
-    for bank in range(heat.shape[0]):
-        for index in range(heat.shape[1]):
-            is_kept = pinned[bank, index] | held[bank, index]
-            score = heat[bank, index] + barred[(is_kept | (resident[bank, index] == 0)) != 0]
-            if score < least:
-                best_bank, best_index, least = bank, index, score
-    return None if best_bank < 0 else (best_bank, best_index)
 
 
 ctypedef struct CopyJob:
@@ -178,7 +110,9 @@ cdef class LayerLoop:
     cdef tuple layers, moe_layers, carried
     cdef Buffer residual, normed
     cdef ExpertTable table
-    cdef Picks early_picks
+    cdef tuple early_picks
+    cdef list guessed  # (bank, layers ahead) for each of those picks that is in use
+    cdef object last_wave  # None, or the iterator of waves that still has the last layer's arrivals to keep or drop
     cdef object misses
     cdef int span_tokens, bound_start, bound_end, predictions_passed
     cdef bint reading  # `misses` has reads or guesses open, which it must hear the outcome of
@@ -201,7 +135,7 @@ cdef class LayerLoop:
         require(len(self.carried) > 0 and span_tokens > 0, "the residual is missing, or spans are empty")
         require(all([(<LoopLayer>x).bank < table.present.shape[0] for x in self.layers]), "there is no such bank")
         self.residual = self.carried[0]
-        self.early_picks = Picks(span_tokens, table.experts, top_k)
+        self.early_picks = tuple([Picks(span_tokens, table.experts, top_k) for _ in range(LAYERS_AHEAD)])
         self.count_view = self.counts = np.zeros(table.mask.shape, np.int32)
         self.routed = []
 
@@ -220,6 +154,7 @@ cdef class LayerLoop:
         require(work.mixer.cpu is self.cpu, "the mixer has other threads")
         self.attention_s = self.predict_s = self.lookups = self.hits = self.predictions = 0
         self.misses, self.reading, self.progress_at = misses, misses.is_reading(), began
+        self.guessed = []
         try:
             if predict_every and not work.layers_done:
                 self.foresee(work)
@@ -234,17 +169,18 @@ cdef class LayerLoop:
                 work.layers_done += 1
                 self.progress_at = monotonic()
                 if last or self.progress_at - began >= seconds:
+                    self.end_waves()
                     return
         finally:
             c.pool_mark(self.cpu.pool, -1)
             self.cpu.set_queueing(False)
-            self.misses = None
+            self.misses = self.last_wave = self.table.user = None
             self.unbind()
 
     cdef int attend(self, LoopLayer layer, Pass work) except -1:
         cdef int start = 0
         cdef Span span
-        self.clock_attention(-1)
+        self.clock(&self.attention_s, -1)
         for state_copy in work.copies:
             (<StateCopy?>state_copy).run(self.cpu, layer.number)
         for span, copies in work.spans:
@@ -255,11 +191,11 @@ cdef class LayerLoop:
                 (<StateCopy?>state_copy).run(self.cpu, layer.number)
             start += span.count
             self.progress_at = monotonic()
-        self.clock_attention(1)
+        self.clock(&self.attention_s, 1)
 
-    cdef void clock_attention(self, double sign) noexcept:
+    cdef void clock(self, double *total, double sign) noexcept:
         """As a job, so that it times the work and not the queueing of it."""
-        cdef ClockJob job = ClockJob(&self.attention_s, sign)
+        cdef ClockJob job = ClockJob(total, sign)
         with nogil:
             c.pool_post(self.cpu.pool, c.Job(clock_task, &job, sizeof(job), 1, 1, 0, 0, NULL))
 
@@ -267,14 +203,15 @@ cdef class LayerLoop:
         """Shared experts run while the routed ones load, and if they can be queued, while those are grouped too."""
         cdef Mixer mixer = work.mixer
         cdef bint moe = layer.bank >= 0, mlp_first = not moe or self.cpu.queueing and layer.mlp_may_queue
-        cdef int start, missing = 0
-        cdef list needed = None
+        cdef int start
+        cdef list needed = None, missing = None
         if moe:
             self.route(layer, work, first)
         cdef unsigned routed = c.pool_posted(self.cpu.pool)
         if mlp_first:
             self.run_mlp(layer, work, first)
         if moe:
+            self.end_waves()
             self.cpu.wait_for(routed)
             needed = self.group(layer, work, first)
             missing = self.request(layer.bank, needed)
@@ -323,29 +260,47 @@ cdef class LayerLoop:
         self.routed.append((layer.bank, work.rows - first))
         return needed
 
-    cdef int request(self, int bank, list needed) except -1:
-        """Start reading those that are missing, and return how many they are."""
-        cdef int missing = len(self.table.missing(bank, needed))
+    cdef list request(self, int bank, list needed):
+        """Start reading those that are missing, and return them."""
+        cdef list missing = self.table.missing(bank, needed)
         self.lookups += len(needed)
-        self.hits += len(needed) - missing
+        self.hits += len(needed) - len(missing)
         if missing or self.reading:
             self.misses.request(bank, needed)
             self.reading = self.misses.is_reading()
         return missing
 
-    cdef int mix(self, Mixer mixer, LoopLayer layer, list needed, int missing) except -1:
+    cdef int mix(self, Mixer mixer, LoopLayer layer, list needed, list missing) except -1:
         cdef Buffer out = self.residual if layer.routed is None else layer.routed
-        cdef bint queueing
-        if missing:
-            queueing = self.cpu.set_queueing(False)  # a wave's memory is good only until the next is asked for
-            for wave in self.misses.waves(layer.bank, needed, mixer.any_order):
-                mixer.run(wave, out)
-                self.progress_at = monotonic()
-            self.reading = self.misses.is_reading()
-            self.cpu.set_queueing(queueing)
-        else:
-            mixer.run([self.table.get(layer.bank, index) for index in needed], out)
+        cdef unsigned predicted = c.pool_posted(self.cpu.pool)
+        if not self.cpu.queueing:
+            self.pass_on_guesses(predicted)
+        if not missing or mixer.any_order:
+            mixer.run([self.table.get(layer.bank, index) for index in needed if index not in missing], out)
+            needed = missing
+        self.pass_on_guesses(predicted)
+        if needed:
+            self.run_waves(mixer, layer.bank, needed, out)
         mixer.finish(out)
+
+    cdef int run_waves(self, Mixer mixer, int bank, list needed, Buffer out) except -1:
+        """A wave's memory is good only until the next is asked for, so these are not queued."""
+        cdef bint queueing = self.cpu.set_queueing(False)
+        cdef int left = len(needed)
+        self.last_wave = self.misses.waves(bank, needed, mixer.any_order)
+        while left:
+            wave = next(self.last_wave)
+            mixer.run(wave, out)
+            left -= len(wave)
+            self.progress_at = monotonic()
+        self.cpu.set_queueing(queueing)
+        if not queueing:
+            self.end_waves()
+
+    cdef int end_waves(self) except -1:
+        if self.last_wave is not None:
+            require(next(self.last_wave, None) is None, "a wave came that nobody asked for")
+            self.last_wave, self.reading = None, self.misses.is_reading()
 
     cdef int predict(self, LoopLayer layer, Pass work, int first, int every) except -1:
         """Run the next layers' routers on this layer's rows. A long chunk looks one layer ahead, by its last span."""
@@ -362,26 +317,34 @@ cdef class LayerLoop:
         for layer in self.moe_layers:
             if layer.routes_by_token:
                 self.guess(layer, work, 0, 0)
+                self.pass_on_guesses(c.pool_posted(self.cpu.pool))
 
     cdef int guess(self, LoopLayer target, Pass work, int first, int ahead) except -1:
         """`ahead` is 0 for experts that are all but sure to be needed."""
         if not self.table.absent[target.bank]:
             return 0
-        self.cpu.wait_for(c.pool_posted(self.cpu.pool))  # so that what follows times only the guess
-        cdef double began = monotonic()
+        cdef Picks picks = self.early_picks[len(self.guessed)]
+        self.guessed.append((target.bank, ahead))
         self.bind(work, max(first, work.rows - self.span_tokens), work.rows)
-        self.early_picks.count = 0
+        picks.count = 0
+        self.clock(&self.predict_s, -(ahead > 0))
         target.norm.run(self.cpu, None, self.cpu)
-        target.router.run(self.cpu, self.early_picks, self.cpu)
-        self.cpu.wait_for(c.pool_posted(self.cpu.pool))
-        cdef dict ranks = self.early_picks.best_ranks()
-        cdef dict absent = {index: ranks[index] for index in self.table.missing(target.bank, ranks)}
-        if ahead:
-            self.predictions += 1
-            self.predict_s += monotonic() - began
-        if absent:
-            self.misses.guess(target.bank, ahead, absent)
-            self.reading = True
+        target.router.run(self.cpu, picks, self.cpu)
+        self.clock(&self.predict_s, ahead > 0)
+        self.predictions += ahead > 0
+
+    cdef int pass_on_guesses(self, unsigned predicted) except -1:
+        if not self.guessed:
+            return 0
+        self.cpu.wait_for(predicted)
+        self.table.user = self.cpu  # starting a read may move an expert
+        for (bank, ahead), picks in zip(self.guessed, self.early_picks):
+            ranks = picks.best_ranks()
+            if absent := {index: ranks[index] for index in self.table.missing(bank, ranks)}:
+                self.misses.guess(bank, ahead, absent)
+                self.reading = True
+        self.table.user = None
+        self.guessed.clear()
 
     cdef int bind_span(self, Pass work, int start) except -1:
         self.bind(work, start, min(start + self.span_tokens, work.rows))

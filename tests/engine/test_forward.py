@@ -10,6 +10,7 @@ from colibrid.engine.engine import Engine
 from colibrid.engine.forward import Forward
 from colibrid.engine.misses import Misses
 from colibrid.engine.request import Sampling
+from colibrid.experts import prefetch
 from colibrid.families.blueprint import Blueprint
 from colibrid.options import Options
 from colibrid.store.locate import open_model
@@ -75,6 +76,33 @@ def test_an_eviction_in_mid_step_changes_no_answer_and_no_count(tiny_model, tmp_
         eventually(lambda: np.all(engine.expert_map().tiers))
         tokens, evicted = answer(engine, [5], sampling=Sampling(seed=1))
     assert tokens == expected and evicted.profile.hits < evicted.profile.lookups == done.profile.lookups
+
+
+def test_an_expert_that_a_guess_moves_is_not_read_afterwards(tiny_model, tmp_path, monkeypatch):
+    """A pool that records runs its jobs as late as it may."""
+    with load(tiny_model(), tmp_path, save_history=False) as engine:
+        expected, _ = answer(engine, [5], sampling=Sampling(seed=1))
+    moved = []
+
+    def overwrite_and_restore(self, *_):
+        table = self._cache.table
+        taken = [(key[0], table.get(*key), table.pop(*key)) for key in np.argwhere(table.mask).tolist()]
+        saved = [bytes(slot.memory) for *_, slot in taken]
+        for *_, slot in taken:
+            slot.memory[:] = bytes(len(slot.memory))
+        cpu.int8_peak(1)  # which ends the jobs before it
+        for (bank, expert, slot), memory in zip(taken, saved, strict=True):
+            slot.memory[:] = memory
+            table.put(bank, expert, slot)
+        moved.extend(taken)
+
+    monkeypatch.setattr(prefetch, "RETRY_EVERY", 1)
+    monkeypatch.setattr(Misses, "guess", overwrite_and_restore)
+    with load(tiny_model(), tmp_path, cap=EXPERTS // 2, threads=1, save_history=False, kv_store_gb=0) as engine:
+        cpu = engine.parts.forward.cpu
+        cpu.record(np.zeros(32, np.uint64).view(np.uint8), 3)
+        tokens, _ = answer(engine, [5], sampling=Sampling(seed=1))
+    assert moved and tokens == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)
