@@ -7,16 +7,14 @@ import argparse
 import itertools
 import mmap
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +23,8 @@ import structlog
 
 from bench import random_models
 from bench.harness import TEMPERATURE, spread
-from bench.scaling_replay import CALLER, EVENT, OUTSIDE, Action, Cost, Machine, actions_of, replay
+from bench.scaling_profile import Change, ideals, print_profile
+from bench.scaling_replay import EVENT, OUTSIDE, Action, Cost, Machine, actions_of, replay
 from colibrid.engine.engine import Engine
 from colibrid.engine.request import Done, Request, Sampling
 from colibrid.engine.state.pages import PagedKv, PagePool
@@ -62,6 +61,10 @@ class Recording:
     prefill: list[Action]
     decode: list[list[Action]]  # each step runs from its first layer, through head and sampling, to the next step's
     spans_per_sample: float
+
+    def changed(self, change: Change) -> "Recording":
+        decode = [list(map(change, step)) for step in self.decode]
+        return replace(self, prefill=list(map(change, self.prefill)), decode=decode)
 
     def prefill_cost(self, machine: Machine) -> Cost:
         """The last layer's feed-forward takes only the prompt's last token, here as in the whole model."""
@@ -162,24 +165,6 @@ def loaded(name: str, bits: int, threads: int) -> Iterator[Subject]:
         yield subject
 
 
-@cache
-def task_names() -> dict[int, str]:
-    lines = subprocess.check_output(["nm", "--defined-only", kernels.__file__], text=True).splitlines()
-    addresses = [(int(address, 16), name) for address, _, name in map(str.split, lines)]
-    origin = next(address for address, name in addresses if name == "pool_run")
-    return {address - origin: name.rpartition("kernels_")[2] for address, name in addresses} | {CALLER: "the caller"}
-
-
-def print_profile(cost: Cost, threads: int) -> None:
-    """What each kind of job adds to the time that perfect sharing would take."""
-    lost = Counter({key: elapsed - cost.work[key] / threads for key, elapsed in cost.elapsed.items()})
-    for (label, task, shared), ns in lost.most_common(16):
-        place = "outside" if label == OUTSIDE else f"layer {label // 2} {('attention', 'experts')[label % 2]}"
-        share = cost.elapsed[label, task, shared] / cost.total
-        name = task_names()[task] + ("" if shared else ", serial")
-        print(f"      {place:18} {name:28} takes {share:5.1%} of the time, and loses {ns / cost.total:5.1%}")
-
-
 PHASES = {"prefill": Recording.prefill_cost, "decode": Recording.decode_cost}
 # Real threads are woken in a step's first layer. Repeating that layer would count their waking many times.
 CHECKED_STEPS = {
@@ -204,6 +189,9 @@ def simulate(subject: Subject, tokens: int, arguments: argparse.Namespace) -> No
             times = [cost_of(run[threads], machine).total * sum(machine.speeds) for run in runs]
             print(f"    {spread(100 * alone / each for each in times)}% with {name}")
         if arguments.profile:
+            for name, (change, machine) in ideals(equal).items():
+                times = [cost_of(run[threads].changed(change), machine).total * threads for run in runs]
+                print(f"    {spread(100 * alone / each for each in times)}% if {name}")
             print_profile(cost_of(runs[-1][threads], equal), threads)
 
 

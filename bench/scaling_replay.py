@@ -71,7 +71,7 @@ class Cost:
 
     @staticmethod
     def typical(costs: Sequence["Cost"]) -> "Cost":
-        """Each part's median. A recording on one thread meets N times as many timer interrupts as N threads wait for."""
+        """Each part's median. One thread that poses as N meets N times the timer interrupts that they would."""
         tables = [cost.work for cost in costs], [cost.elapsed for cost in costs]
         return Cost(*(Counter({part: statistics.median(t[part] for t in each) for part in each[0]}) for each in tables))
 
