@@ -31,15 +31,18 @@ def print_profile(cost: Cost, threads: int) -> None:
 
 
 def ideals(machine: Machine) -> dict[str, tuple[Change, Machine]]:
-    """Each takes one cost away altogether, so no design that attacks that cost can gain more."""
-    threads = len(machine.speeds)
+    """Each takes a cost away altogether."""
+    free = replace(machine, barrier=0, claim=0)
 
-    def evened(job: Action) -> Action:
-        return job._replace(ranges=[sum(job.ranges) // threads] * threads) if len(job.ranges) > 1 else job
+    def at_once(job: Action) -> Action:
+        return job._replace(delay=0)
+
+    def shared_only(job: Action) -> Action:
+        return job._replace(ranges=[0]) if len(job.ranges) == 1 else job
 
     return {
-        "the caller took no time": (lambda job: job._replace(delay=0), machine),
-        "unshared jobs took no time": (lambda job: job._replace(ranges=[0]) if len(job.ranges) == 1 else job, machine),
-        "barriers and claims were free": (lambda job: job, replace(machine, barrier=0, claim=0)),
-        "every shared job split evenly": (evened, machine),
+        "the caller took no time": (at_once, machine),
+        "unshared jobs took no time": (shared_only, machine),
+        "barriers and claims were free": (lambda job: job, free),
+        "all three held": (lambda job: at_once(shared_only(job)), free),
     }

@@ -72,8 +72,9 @@ class Cost:
     @staticmethod
     def typical(costs: Sequence["Cost"]) -> "Cost":
         """Each part's median. One thread that poses as N meets N times the timer interrupts that they would."""
+        parts = {part for cost in costs for part in cost.elapsed}
         tables = [cost.work for cost in costs], [cost.elapsed for cost in costs]
-        return Cost(*(Counter({part: statistics.median(t[part] for t in each) for part in each[0]}) for each in tables))
+        return Cost(*(Counter({part: statistics.median(t[part] for t in each) for part in parts}) for each in tables))
 
     def weighted(self, by_label: Mapping[int, float]) -> "Cost":
         tables = self.work, self.elapsed

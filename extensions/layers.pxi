@@ -163,6 +163,7 @@ cdef class LayerLoop:
                 layer, last = self.layers[work.layers_done], work.layers_done == len(self.layers) - 1
                 c.pool_mark(self.cpu.pool, 2 * layer.number)
                 self.attend(layer, work)
+                self.end_waves()
                 c.pool_mark(self.cpu.pool, 2 * layer.number + 1)
                 if not last or first_wanted < work.rows:
                     self.feed_forward(layer, work, first_wanted if last else 0, predict_every)
@@ -211,7 +212,6 @@ cdef class LayerLoop:
         if mlp_first:
             self.run_mlp(layer, work, first)
         if moe:
-            self.end_waves()
             self.cpu.wait_for(routed)
             needed = self.group(layer, work, first)
             missing = self.request(layer.bank, needed)

@@ -6,9 +6,9 @@ cdef class Sampler:
     cdef uint64_t[::1] scratch
     cdef int vocabulary
 
-    def __cinit__(self, Cpu cpu not None, int vocabulary):
+    def __cinit__(self, int vocabulary, Cpu cpu=None):
         require(0 < vocabulary < 2**30, "the vocabulary is empty or too large")
-        self.cpu, self.vocabulary = cpu, vocabulary
+        self.cpu, self.vocabulary = cpu or Cpu(1), vocabulary
         self.scratch = np.zeros(2 * <Py_ssize_t>vocabulary + vocabulary // 512 + 1, np.uint64)
 
     def draw(

@@ -62,7 +62,7 @@ class Stepper:
         self._time = TimeShare[Generation | None]()
         self._batches = BatchPlanner(parts.options.draft, can_rewind=parts.can_rewind)
         self._away: list[Batch] = []  # in the later stages
-        self._sampler = Sampler(parts.forward.cpu, parts.plan.sizes.model.config.vocab_size)
+        self._sampler = Sampler(parts.plan.sizes.model.config.vocab_size, parts.forward.cpu)
         self._batch_workspace = Workspace(parts.forward.cpu, parts.plan.sizes, BATCH_ROWS)
 
     @property

@@ -31,8 +31,8 @@ typedef struct {
     const void *data;
     size_t size; /* of the data, which is copied if the job has to wait. With 0 the caller waits instead */
     int count, grain;
-    size_t list_size; /* 0, or the data begins with a pointer to so many bytes, which are copied too */
-    int singly;       /* every range is one grain, for long units of unequal cost */
+    size_t list_size;      /* 0, or the data begins with a pointer to so many bytes, which are copied too */
+    int singly;            /* every range is one grain, for long units of unequal cost */
     const Stretch *firsts; /* NULL, or what each thread reads first. Idle threads prefetch it while the job is queued */
 } Job;
 

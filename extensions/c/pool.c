@@ -82,18 +82,17 @@ static int claim(Pool *pool, int thread) {
 }
 
 /* Decoding is bound by RAM, which would stand idle during small kernels and barriers. */
-int read_ahead(Worker *worker) {
+static void read_ahead(Worker *worker) {
     Pool *pool = worker->pool;
     const unsigned next = atomic_load_explicit(&pool->reading_started, memory_order_relaxed);
-    if (next == atomic_load_explicit(&pool->reading_posted, memory_order_acquire)) return 0;
+    if (next == atomic_load_explicit(&pool->reading_posted, memory_order_acquire)) return;
     if (next != worker->ahead_job) worker->ahead_job = next, worker->ahead_bytes = 0;
     _Atomic uintptr_t *stretch = pool->firsts[next % READING_JOBS][worker->index];
     const uintptr_t at = atomic_load_explicit(&stretch[0], memory_order_relaxed) + worker->ahead_bytes;
     if (at >= atomic_load_explicit(&stretch[1], memory_order_relaxed) || worker->ahead_bytes >= READ_AHEAD_BYTES)
-        return 0;
+        return;
     for (int i = 0; i < READ_AHEAD_STEP; i += 64) __builtin_prefetch((const void *)(at + i), 0, 2);
     worker->ahead_bytes += READ_AHEAD_STEP;
-    return 1;
 }
 
 static int wait_for_work(Worker *worker) {

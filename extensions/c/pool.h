@@ -48,7 +48,6 @@ struct Pool {
     int queueing, left_out;
     Event *events;
     int capacity, noted, clock;
-    int64_t idle; /* in a rehearsal, the time in unshared jobs since the last reading one */
     Entry queue[QUEUE_JOBS];
     Worker workers[];
 };
@@ -56,8 +55,6 @@ struct Pool {
 int64_t nanoseconds(int clock);
 int count_ranges(Split split, int threads);
 Range range_at(Split split, int threads, int index);
-/* Prefetches a little more for the next reading job, and says whether there was more. */
-int read_ahead(Worker *worker);
 /* Runs the jobs at the head that are too small to share, and offers the next to the threads. */
 void start_jobs(Pool *pool, int thread);
 /* The caller works until so few jobs are pending. */

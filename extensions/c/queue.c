@@ -17,28 +17,19 @@ static int64_t note_now(Pool *pool, int kind, int units) {
 
 static int is_rehearsing(const Pool *pool) { return pool->events && !pool->started; }
 
-/* What this thread would have prefetched while another ran the unshared jobs. It takes none of the range's time. */
-static int64_t rehearse_idling(Pool *pool, int thread, int64_t now) {
-    Worker worker = {pool, .index = thread, .ahead_job = atomic_load(&pool->reading_started)};
-    for (const int64_t until = now + pool->idle; now < until && read_ahead(&worker);) now = nanoseconds(pool->clock);
-    return now;
-}
-
 /* The last range runs first, so that none gains from the CPU's prefetching past the end of its neighbour. */
 static int64_t rehearse(Pool *pool, const Entry *entry, int64_t now) {
     const int ranges = count_ranges(entry->split, pool->threads);
     const int64_t address = (intptr_t)entry->task - (intptr_t)pool_run;
     for (int index = ranges - 1; index >= 0; index--) {
         const Range range = range_at(entry->split, pool->threads, index);
-        if (entry->is_reading && index && index < pool->threads) now = rehearse_idling(pool, index, now);
         const int64_t began = now;
         entry->task(entry->data, range.begin, range.end, index % pool->threads);
         now = nanoseconds(pool->clock);
         const int kind = index ? LATER_RANGE : ranges > 1 ? FIRST_RANGE : UNSHARED;
         note(pool, (Event){kind, range.end - range.begin, address, began, now});
-        if (kind == UNSHARED) pool->idle += now - began;
     }
-    if (entry->is_reading) pool->reading_started++, pool->idle = 0;
+    if (entry->is_reading) pool->reading_started++;
     return now;
 }
 

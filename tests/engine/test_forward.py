@@ -78,6 +78,23 @@ def test_an_eviction_in_mid_step_changes_no_answer_and_no_count(tiny_model, tmp_
     assert tokens == expected and evicted.profile.hits < evicted.profile.lookups == done.profile.lookups
 
 
+@pytest.mark.parametrize("pause_after_s", [0, 60])
+def test_every_layers_last_arrivals_are_offered_to_the_cache(pause_after_s, tiny_model, tmp_path, monkeypatch):
+    """That happens as the iterator of waves ends, which the loop puts off until other threads have jobs."""
+    waves, log = Misses.waves, []
+
+    def logged(*arguments):
+        log.append("began")
+        yield from waves(*arguments)
+        log.append("ended")
+
+    monkeypatch.setattr(Misses, "waves", logged)
+    monkeypatch.setattr(stepper, "PAUSE_AFTER_S", pause_after_s)
+    with load(tiny_model(), tmp_path, cap=1, threads=2, save_history=False) as engine:
+        answer(engine, [5])
+    assert log and log == ["began", "ended"] * (len(log) // 2)
+
+
 def test_an_expert_that_a_guess_moves_is_not_read_afterwards(tiny_model, tmp_path, monkeypatch):
     """A pool that records runs its jobs as late as it may."""
     with load(tiny_model(), tmp_path, save_history=False) as engine:

@@ -206,7 +206,7 @@ REFUSALS = {
         lambda: Picks(1, 4, 5),
         lambda: Picks(1, 4097, 1),
         lambda: Mixer.bytes_per_token(16, 2**30, []),
-        lambda: Sampler(CPU, 5).draw(LOGITS, 1, -1, 1, 0, 0, 0),
+        lambda: Sampler(5).draw(LOGITS, 1, -1, 1, 0, 0, 0),
     ],
     "too many picks": [lambda: Picks(0, 4, 2), lambda: Picks(2**30, 4, 2)],
     "another number of experts": [lambda: route((1, 15))],
@@ -219,12 +219,12 @@ REFUSALS = {
         lambda: Mixer.bytes_per_token(2**30, 1, [Format.F32]),
         lambda: Mixer.fixed_bytes(1, 2**30, 1),
     ],
-    "vocabulary is empty": [lambda: Sampler(CPU, 0), lambda: Sampler(CPU, 2**30)],
+    "vocabulary is empty": [lambda: Sampler(0), lambda: Sampler(2**30)],
     "the logits or": [
-        lambda: Sampler(CPU, 6).draw(LOGITS, 1, 0, 1, 0, 0, 0),
-        lambda: Sampler(CPU, 6).logprobs(LOGITS, 0, 0),
-        lambda: Sampler(CPU, 5).logprobs(LOGITS, 5, 0),
-        lambda: Sampler(CPU, 5).logprobs(LOGITS, -1, 0),
+        lambda: Sampler(6).draw(LOGITS, 1, 0, 1, 0, 0, 0),
+        lambda: Sampler(6).logprobs(LOGITS, 0, 0),
+        lambda: Sampler(5).logprobs(LOGITS, 5, 0),
+        lambda: Sampler(5).logprobs(LOGITS, -1, 0),
     ],
 }
 

@@ -3,17 +3,16 @@
 import numpy as np
 import pytest
 
-from colibrid.extensions.kernels import Cpu, Sampler
+from colibrid.extensions.kernels import Sampler
 
 from support import oracle
 from support.operands import normal
 
 pytestmark = pytest.mark.usefixtures("each_isa")
-CPU = Cpu(3)
 
 
 def draws(logits, count, temperature=1, top_k=0, top_p=1, min_p=0, seed=7):
-    sampler, logits = Sampler(CPU, len(logits)), np.array(logits, np.float32)
+    sampler, logits = Sampler(len(logits)), np.array(logits, np.float32)
     return [sampler.draw(logits, temperature, top_k, top_p, min_p, seed, position) for position in range(count)]
 
 
@@ -49,12 +48,12 @@ def test_the_distribution(settings, rng):
 
 
 def test_successive_seeds_are_independent(rng):
-    logits, sampler = normal(rng, 19), Sampler(CPU, 19)
+    logits, sampler = normal(rng, 19), Sampler(19)
     assert_follows([sampler.draw(logits, 1, 0, 1, 0, seed, 0) for seed in range(10_000)], distribution(logits))
 
 
 def test_a_draw_depends_only_on_the_seed_and_the_position(rng):
-    logits, sampler = normal(rng, 1001), Sampler(CPU, 1001)
+    logits, sampler = normal(rng, 1001), Sampler(1001)
     expected = draws(logits, 50, top_p=0.9, seed=2**64 - 1)
     for position in rng.permutation(50):
         sampler.draw(normal(rng, 1001), 2, 40, 0.5, 0.1, 3, 4)
@@ -92,14 +91,14 @@ def test_any_input_gives_a_token_of_the_vocabulary(rng):
     for size in rng.integers(1, 40, 500).tolist():
         logits, (temperature, top_p, min_p) = rng.choice(rng.choice(odd, 3), size), rng.choice(odd, 3)
         assert 0 <= draws(logits, 1, temperature, rng.choice([0, 2, 2**31 - 1]), top_p, min_p)[0] < size
-        assert len({token for token, _ in Sampler(CPU, size).logprobs(logits, 0, 99)[1]} & {*range(size)}) == size
+        assert len({token for token, _ in Sampler(size).logprobs(logits, 0, 99)[1]} & {*range(size)}) == size
 
 
 @pytest.mark.parametrize(("size", "alternatives"), [(1, 5), (37, 0), (37, 37), (151_937, 20)])
 def test_logprobs(size, alternatives, rng):
     logits = np.round(normal(rng, size) * 3) + 100
     expected, order = np.log(oracle.softmax(logits)), oracle.best(logits, alternatives)
-    own, others = Sampler(CPU, size).logprobs(logits, size - 1, alternatives)
+    own, others = Sampler(size).logprobs(logits, size - 1, alternatives)
     assert [token for token, _ in others] == order.tolist()
     np.testing.assert_allclose([own, *(score for _, score in others)], expected[[-1, *order]], rtol=0, atol=1e-4)
 
@@ -126,5 +125,5 @@ def test_the_best_of_a_large_vocabulary(count, kind, rng):
     logits[-1] = 9
     if kind == "masked":
         logits[7:-2] = -np.inf
-    best = Sampler(CPU, len(logits)).logprobs(logits, 0, count)[1]
+    best = Sampler(len(logits)).logprobs(logits, 0, count)[1]
     assert [token for token, _ in best] == list(oracle.best(logits, count))

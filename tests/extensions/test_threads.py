@@ -90,7 +90,7 @@ def test_gates_cut_by_columns(cpus, rng):
 @pytest.mark.parametrize(("temperature", "top_p", "min_p"), [(0, 1, 0), (1, 1, 0), (1, 1, 0.1), (1, 0.9, 0.01)])
 def test_threads_that_share_a_vocabulary(temperature, top_p, min_p, cpus, rng):
     logits = normal(rng, 100_003)
-    samplers = [Sampler(cpu, len(logits)) for cpu in cpus]
+    samplers = [Sampler(len(logits), cpu) for cpu in cpus]
     assert_all_equal(
         [np.array([each.draw(logits, temperature, 0, top_p, min_p, 7, at) for at in range(20)]) for each in samplers]
     )

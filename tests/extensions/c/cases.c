@@ -364,9 +364,9 @@ static void routers(Pool *pool, int scoring) {
 }
 
 static void sampling(Pool *pool, int with_nan) {
-    enum { VOCABULARY = 203, DRAWS = 24 };
+    enum { VOCABULARY = 8403 /* enough for threads to share */, DRAWS = 24 };
     float *logits = random_floats(VOCABULARY);
-    uint64_t *scratch = random_bytes((2 * VOCABULARY + 1) * sizeof *scratch);
+    uint64_t *scratch = random_bytes((2 * VOCABULARY + VOCABULARY / 512 + 1) * sizeof *scratch);
     for (int i = 0; with_nan && i < VOCABULARY; i += 3) logits[i] = i % 2 ? NAN : -INFINITY;
     int32_t tokens[DRAWS];
     for (int i = 0; i < DRAWS; i++) {
