@@ -1,26 +1,13 @@
 # The one loop over a model's layers. It calls Python only when an expert is not in memory.
 #
 # A decoded layer streams megabytes of weights through the caches, so any Python after it runs from RAM.
-# So in a step of few rows the loop only queues the kernels' jobs, and waits once a layer, for the router.
+# So the loop only queues the kernels' jobs, and waits once a layer, for the router.
 # What Python a miss needs runs, as far as it can, while the other threads have jobs.
 
 cdef enum:
-    COPY_UNIT = 1 << 14
     LAYERS_AHEAD = 2
 
 PREDICTED_LAYERS = LAYERS_AHEAD
-
-
-ctypedef struct CopyJob:
-    const uint8_t *source
-    uint8_t *target
-    Py_ssize_t size
-
-
-cdef void copy_task(const void *argument, int begin, int end, int thread) noexcept nogil:
-    cdef const CopyJob *job = <const CopyJob *>argument
-    cdef Py_ssize_t first = <Py_ssize_t>begin * COPY_UNIT, last = min(<Py_ssize_t>end * COPY_UNIT, job.size)
-    memcpy(job.target + first, job.source + first, last - first)
 
 
 ctypedef struct ClockJob:
@@ -31,36 +18,6 @@ ctypedef struct ClockJob:
 cdef void clock_task(const void *argument, int begin, int end, int thread) noexcept nogil:
     cdef const ClockJob *job = <const ClockJob *>argument
     job.total[0] += job.sign * monotonic()
-
-
-@cython.final
-cdef class StateCopy:
-    """A copy of a sequence's state that is made a layer at a time. `regions` has each layer's ranges of bytes."""
-
-    cdef const uint8_t[::1] source
-    cdef uint8_t[::1] target
-    cdef dict regions
-
-    def __cinit__(self, const uint8_t[::1] source not None, uint8_t[::1] target not None, dict regions not None):
-        require(source.shape[0] == target.shape[0], "the states differ in size")
-        self.source, self.target, self.regions = source, target, regions
-
-    cdef int run(self, Cpu cpu, int layer) except -1:
-        """Neighbouring regions make one job."""
-        cdef Py_ssize_t start, end, first = 0, last = 0
-        for start, end in self.regions.get(layer, ()):
-            require(0 <= start < end <= self.source.shape[0], "a region lies outside the state")
-            if start != last:
-                self.post(cpu, first, last)
-                first = start
-            last = end
-        self.post(cpu, first, last)
-
-    cdef void post(self, Cpu cpu, Py_ssize_t start, Py_ssize_t end) noexcept:
-        cdef CopyJob job = CopyJob(&self.source[start], &self.target[start], end - start)
-        cdef int units = (job.size + COPY_UNIT - 1) // COPY_UNIT
-        with nogil:
-            c.pool_post(cpu.pool, c.Job(copy_task, &job, sizeof(job), units, 2, 0, 0, NULL))
 
 
 @cython.final
@@ -81,6 +38,11 @@ cdef class Pass:
         self.copies, self.carried, self.mixer = tuple(copies), tuple(carried), mixer
         self.rows = sum([(<Span>span).count for span, _ in self.spans])
         require(self.rows > 0, "a pass needs rows")
+
+    cdef int populate_copies(self, Cpu cpu) except -1:
+        for copies in (self.copies, *[after for _, after in self.spans]):
+            for state_copy in copies:
+                (<StateCopy?>state_copy).populate(cpu)
 
 
 @cython.final
@@ -156,9 +118,11 @@ cdef class LayerLoop:
         self.misses, self.reading, self.progress_at = misses, misses.is_reading(), began
         self.guessed = []
         try:
+            if not work.layers_done and work.rows > ANY_ORDER_TOKENS:
+                work.populate_copies(self.cpu)
             if predict_every and not work.layers_done:
                 self.foresee(work)
-            self.cpu.set_queueing(self.cpu.threads > 1 and work.rows <= ANY_ORDER_TOKENS)
+            self.cpu.set_queueing(self.cpu.threads > 1)
             while True:
                 layer, last = self.layers[work.layers_done], work.layers_done == len(self.layers) - 1
                 c.pool_mark(self.cpu.pool, 2 * layer.number)
@@ -180,16 +144,20 @@ cdef class LayerLoop:
 
     cdef int attend(self, LoopLayer layer, Pass work) except -1:
         cdef int start = 0
+        cdef unsigned before
         cdef Span span
         self.clock(&self.attention_s, -1)
         for state_copy in work.copies:
             (<StateCopy?>state_copy).run(self.cpu, layer.number)
         for span, copies in work.spans:
             require(span.cpu is self.cpu, "a span has other threads")
+            before = c.pool_posted(self.cpu.pool)
             self.bind(work, start, start + span.count)
             layer.attention.run(span, None, self.cpu)
             for state_copy in copies:
                 (<StateCopy?>state_copy).run(self.cpu, layer.number)
+            if work.rows > self.span_tokens:
+                self.cpu.wait_for(before)  # at a long context, a queue full of spans would look like a hang
             start += span.count
             self.progress_at = monotonic()
         self.clock(&self.attention_s, 1)
@@ -273,7 +241,7 @@ cdef class LayerLoop:
     cdef int mix(self, Mixer mixer, LoopLayer layer, list needed, list missing) except -1:
         cdef Buffer out = self.residual if layer.routed is None else layer.routed
         cdef unsigned predicted = c.pool_posted(self.cpu.pool)
-        if not self.cpu.queueing:
+        if not (self.cpu.queueing and mixer.any_order):  # posting the hits would take long
             self.pass_on_guesses(predicted)
         if not missing or mixer.any_order:
             mixer.run([self.table.get(layer.bank, index) for index in needed if index not in missing], out)

@@ -2,14 +2,24 @@
 #include "isa.h"
 
 /* A block's taps and history fit in L1. */
-enum { CHANNEL_UNIT = 128, CHANNEL_BLOCK = 512 };
+enum { CHANNEL_UNIT = 128, CHANNEL_BLOCK = 512, ROWS_AHEAD = 4 };
+
+/* A range of a prompt has a few lines of each row, too few for the CPU to foresee. */
+static void prefetch_channels(Rows rows, int row, int begin, int end) {
+    if (row >= rows.count) return;
+    for (int i = begin; i < end; i += 64 / sizeof(float)) __builtin_prefetch(rows.data + row * rows.stride + i, 1);
+}
 
 static void convolve_task(const void *argument, int begin, int end, int thread) {
     const Convolution *job = argument;
     const int stop = least(end * CHANNEL_UNIT, job->rows.width);
-    for (int first = begin * CHANNEL_UNIT; first < stop; first += CHANNEL_BLOCK)
-        for (int row = 0; row < job->rows.count; row++)
-            isa->convolve_row(job, row, first, least(first + CHANNEL_BLOCK, stop));
+    for (int first = begin * CHANNEL_UNIT; first < stop; first += CHANNEL_BLOCK) {
+        const int last = least(first + CHANNEL_BLOCK, stop);
+        for (int row = 0; row < job->rows.count; row++) {
+            prefetch_channels(job->rows, row + ROWS_AHEAD, first, last);
+            isa->convolve_row(job, row, first, last);
+        }
+    }
 }
 
 void run_convolution(Pool *pool, const Convolution *job) {
