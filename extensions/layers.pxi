@@ -77,6 +77,7 @@ cdef class LayerLoop:
     cdef object last_wave  # None, or the iterator of waves that still has the last layer's arrivals to keep or drop
     cdef object misses
     cdef int span_tokens, bound_start, bound_end, predictions_passed
+    cdef unsigned before_last_span  # how many jobs had been posted
     cdef bint reading  # `misses` has reads or guesses open, which it must hear the outcome of
     cdef int32_t[:, ::1] count_view
     cdef readonly object counts  # [banks, experts]: tokens per expert
@@ -116,7 +117,7 @@ cdef class LayerLoop:
         require(work.mixer.cpu is self.cpu, "the mixer has other threads")
         self.attention_s = self.predict_s = self.lookups = self.hits = self.predictions = 0
         self.misses, self.reading, self.progress_at = misses, misses.is_reading(), began
-        self.guessed = []
+        self.guessed, self.before_last_span = [], c.pool_posted(self.cpu.pool)
         try:
             if not work.layers_done and work.rows > ANY_ORDER_TOKENS:
                 work.populate_copies(self.cpu)
@@ -144,22 +145,18 @@ cdef class LayerLoop:
 
     cdef int attend(self, LoopLayer layer, Pass work) except -1:
         cdef int start = 0
-        cdef unsigned before
         cdef Span span
         self.clock(&self.attention_s, -1)
         for state_copy in work.copies:
             (<StateCopy?>state_copy).run(self.cpu, layer.number)
         for span, copies in work.spans:
             require(span.cpu is self.cpu, "a span has other threads")
-            before = c.pool_posted(self.cpu.pool)
+            self.keep_pace(work)
             self.bind(work, start, start + span.count)
             layer.attention.run(span, None, self.cpu)
             for state_copy in copies:
                 (<StateCopy?>state_copy).run(self.cpu, layer.number)
-            if work.rows > self.span_tokens:
-                self.cpu.wait_for(before)  # at a long context, a queue full of spans would look like a hang
             start += span.count
-            self.progress_at = monotonic()
         self.clock(&self.attention_s, 1)
 
     cdef void clock(self, double *total, double sign) noexcept:
@@ -169,9 +166,10 @@ cdef class LayerLoop:
             c.pool_post(self.cpu.pool, c.Job(clock_task, &job, sizeof(job), 1, 1, 0, 0, NULL))
 
     cdef int feed_forward(self, LoopLayer layer, Pass work, int first, int predict_every) except -1:
-        """Shared experts run while the routed ones load, and if they can be queued, while those are grouped too."""
+        """Shared experts run while the routed ones load. One queued span also runs while those are grouped."""
         cdef Mixer mixer = work.mixer
-        cdef bint moe = layer.bank >= 0, mlp_first = not moe or self.cpu.queueing and layer.mlp_may_queue
+        cdef bint moe = layer.bank >= 0, is_short = work.rows - first <= self.span_tokens
+        cdef bint mlp_first = not moe or is_short and self.cpu.queueing and layer.mlp_may_queue
         cdef int start
         cdef list needed = None, missing = None
         if moe:
@@ -316,6 +314,13 @@ cdef class LayerLoop:
 
     cdef int bind_span(self, Pass work, int start) except -1:
         self.bind(work, start, min(start + self.span_tokens, work.rows))
+        self.keep_pace(work)
+
+    cdef void keep_pace(self, Pass work) noexcept:
+        """Before a span is posted. A queue full of long ones would take so long that it looked like a hang."""
+        if work.rows > self.span_tokens:
+            self.cpu.wait_for(self.before_last_span)
+            self.before_last_span = c.pool_posted(self.cpu.pool)
         self.progress_at = monotonic()
 
     cdef int bind(self, Pass work, int start, int end) except -1:

@@ -6,8 +6,8 @@
 
 #include "colibrid.h"
 
-/* Powers of two, and more than a layer has. A reading job is one that was queued with its `firsts`. */
-enum { QUEUE_JOBS = 128, READING_JOBS = 32 };
+/* Powers of two. A reading job is one that was queued with its `firsts`, and no more than about half are. */
+enum { QUEUE_JOBS = 128, READING_JOBS = 64 };
 
 typedef struct {
     _Alignas(64) Pool *pool;
