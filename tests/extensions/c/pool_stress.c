@@ -56,7 +56,7 @@ static void stress_queue(int threads, int cpus) {
         const int addend = number * threads;
         const Link link = {&addend, rows[number - 1], rows[number], number % 150 == 0};
         const int grain = number % 3 ? number % 7 : MAX_UNITS;
-        const Stretch firsts[THREADS] = {{0, 1 << 16}, {(uintptr_t)link.from, (uintptr_t)link.to}}; /* valid or not */
+        const Stretch firsts[MAX_THREADS] = {{0, 1 << 16}, {(uintptr_t)link.from, (uintptr_t)link.to}}; /* any address */
         pool_post(pool, JOB(link_task, link, MAX_UNITS, grain, sizeof addend, number % 2, number % 4 ? firsts : NULL));
         if (number % 200 && number < JOBS - 50) continue;
         pool_wait(pool, pool_posted(pool) - 3);
